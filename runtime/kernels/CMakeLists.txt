@@ -4,7 +4,7 @@ option(KOILA_ONEDNN "Use oneDNN for matrix products and convolutions, if it is f
 add_library(koila_kernels OBJECT)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 target_sources(koila_kernels PRIVATE ${sources})
-koila_sources(koila_kernels cpu)
+koila_sources(koila_kernels cpu attention)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(koila_kernels PRIVATE torch OpenMP::OpenMP_CXX)
@@ -17,8 +17,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC takes the inline storage of c10::SmallVector for a value that is read too early.
   target_compile_options(koila_kernels PRIVATE -Wno-maybe-uninitialized)
 endif()
-set_source_files_properties(cpu/compute_loops.cpp cpu/gemm.cpp cpu/row_loops.cpp cpu/strips.cpp
-                            cpu/transfer_loops.cpp PROPERTIES COMPILE_OPTIONS "${vectorise}")
+set_source_files_properties(attention/cpu_attention.cpp cpu/compute_loops.cpp cpu/gemm.cpp
+                            cpu/row_loops.cpp cpu/strips.cpp cpu/transfer_loops.cpp
+                            PROPERTIES COMPILE_OPTIONS "${vectorise}")
 
 if(KOILA_ONEDNN)
   find_package(dnnl 3 CONFIG QUIET)
