@@ -45,12 +45,15 @@ void define_effects(OperatorTable& table) {
               [](const Typing& s) { return Types{{s.get<DType>("dtype"), s.get<Shape>("shape")}}; },
           .builtin = Builtin::empty});
   define(table, {.name = "koila::sweep", .types = sweep_types, .builtin = Builtin::sweep});
-  // Hands the output leaves to the caller, and gives their gradients.
+  // Hands the output leaves to the caller, and gives their gradients. With the attribute
+  // "tells_unused", a last result is true for each output that the caller's loss did not use.
   define(table, {.name = "koila::pause",
                  .types =
                      [](const Typing& s) {
                        Types types;
                        for (std::size_t i = 0; i < s.arity(); ++i) types.push_back(s.in(i));
+                       if (s.node().attributes.contains("tells_unused"))
+                         types.push_back({DType::boolean, {std::ssize(types)}});
                        return types;
                      },
                  .whole = "hands it to the caller's loss",
