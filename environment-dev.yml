@@ -26,6 +26,10 @@ dependencies:
   - torchvision=0.28.0=cpu*
   - transformers=5.17.0
   - pip:
+      # PyTorch's OpInfo samples import it.
+      - expecttest==0.3.0
+      # The tests compile the GPU's kernels with it. It needs no GPU.
+      - nvidia-cuda-nvrtc==13.0.88
       # conda-forge's onnxscript is too old for this PyTorch's exporter.
       - onnx-ir==1.2.0
       - onnxscript==0.7.2
