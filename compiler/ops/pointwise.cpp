@@ -1,6 +1,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
 #include "runtime/plan/arithmetic.h"
@@ -80,7 +81,7 @@ Gradients power_gradient(B b) {
   const Expr slope = exponent * pointwise("pow", {base, exponent - 1.0});
   const Expr flat = pointwise("logical_and", {eq(base, zero), le(zero, exponent)});
   return {where(eq(exponent, zero), zero, b.grad() * slope),
-          where(flat, zero, b.grad() * b.y() * log(base))};
+          b.grad() * where(flat, zero, b.y() * log(base))};
 }
 
 void define_unary(OperatorTable& t) {
@@ -142,7 +143,7 @@ void define_binary(OperatorTable& t) {
   });
   add(
       t, "div", Opcode::div, number,
-      [](B b) { return Gradients{b.grad() / b.x(1), -(b.grad() * b.y()) / b.x(1)}; }, kPositive);
+      [](B b) { return Gradients{b.grad() / b.x(1), -b.grad() * (b.y() / b.x(1))}; }, kPositive);
   add(t, "pow", Opcode::pow, number, power_gradient, kPositive);
   add(
       t, "fmod", Opcode::fmod, number,
@@ -150,7 +151,7 @@ void define_binary(OperatorTable& t) {
       kPositive);
   add(
       t, "remainder", Opcode::remainder, number,
-      [](B b) { return Gradients{b.grad(), -b.grad() * call("floor", b.x(0) / b.x(1))}; },
+      [](B b) { return Gradients{b.grad(), -b.grad() * floor_divide(b.x(0), b.x(1))}; },
       kPositive);
   add(t, "maximum", Opcode::maximum, number,
       [](B b) { return extreme_gradient(b, lt(b.x(0), b.x(1)), lt(b.x(1), b.x(0))); });
@@ -171,11 +172,36 @@ void define_binary(OperatorTable& t) {
   add(t, "gelu_tanh_backward", Opcode::gelu_tanh_backward, floating);
 }
 
+void define_custom_gradient(OperatorTable& table) {
+  define(table, {.name = std::string(kCustomGradient),  // the value, and then each Slope
+                 .types =
+                     [](const Typing& s) {
+                       if (s.arity() % 2 == 0) fail("it takes a value, and then pairs");
+                       for (std::size_t i = 1; i < s.arity(); ++i) {
+                         s.same(s.broadcast(s.in(0).shape, s.in(i).shape), s.in(0).shape);
+                         if (s.in(i).dtype != s.in(0).dtype) fail("its operands' types differ");
+                       }
+                       return std::vector{s.in(0)};
+                     },
+                 .factors = [](const Signature& s) { return s.parallel(s.out().shape); },
+                 .gradient =
+                     [](const Backward& b) {
+                       Gradients gradients(b.arity());
+                       for (std::size_t i = 1; i < b.arity(); i += 2)
+                         gradients[i] = b.grad() * b.x(i + 1);
+                       return gradients;
+                     },
+                 .decompose = [](const Signature&, Builder&,
+                                 const std::vector<Expr>& x) { return x[0]; },
+                 .samples = {{{f32({3, 4}), f32({4}), f32({3, 1})}}}});
+}
+
 }  // namespace
 
 void define_pointwise(OperatorTable& table) {
   define_unary(table);
   define_binary(table);
+  define_custom_gradient(table);
   add(table, "where", Opcode::where, Kind::select, [](B b) {
     return Gradients{std::nullopt, only_where(b.x(0), b.grad()),
                      where(b.x(0), scalar_like(b.grad(), 0.0), b.grad())};
@@ -203,6 +229,14 @@ Expr cast(Expr x, DType dtype) {
   if (x.dtype() == dtype) return x;
   if (dtype == DType::boolean) return pointwise("ne", {x, scalar_like(x, Size(0))});
   return x.builder->node("aten::to", {x}, {{"dtype", dtype}});
+}
+
+Expr floor_divide(Expr a, Expr b) {
+  const Expr zero = scalar_like(a, 0.0);
+  const Expr rest = pointwise("fmod", {a, b});
+  const Expr whole = call("round", (a - rest) / b);
+  const Expr below = lt(call("sign", rest) * b, zero);
+  return with_slopes(where(eq(b, zero), a / b, where(below, whole - 1.0, whole)), {});
 }
 
 Expr where(Expr condition, Expr a, Expr b) { return pointwise("where", {condition, a, b}); }

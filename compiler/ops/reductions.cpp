@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
 #include "runtime/plan/scratch.h"
@@ -39,17 +40,23 @@ Dims effective(Expr x, const Dims& dims) {
   return kept;
 }
 
-Expr reduce(std::string_view op, Expr x, const Dims& dims) {
+Expr reduce(std::string_view op, Expr x, const Dims& dims, Attributes attributes = {}) {
   const Dims kept = effective(x, dims);
-  return kept.empty() ? x : x.builder->node(op, {x}, {{"dims", shape_of(kept)}});
+  attributes["dims"] = shape_of(kept);
+  return kept.empty() ? x : x.builder->node(op, {x}, std::move(attributes));
 }
 
-/// As in PyTorch, all the elements that reach the extreme share its gradient.
+/// As in PyTorch, all the elements that reach the extreme share its gradient. With the attribute
+/// "or_nan", so do NaNs.
 Gradients extreme_gradient(const Backward& b) {
-  Attributes attributes = b.node().attributes;
-  attributes["largest"] = b.node().op->combiner == Sink::max;
-  const Expr hit = cast(b.x().builder->node("koila::extremes", {b.x()}, attributes), b.x().dtype());
-  return {hit * (b.grad() / sum(hit, b.dims()))};
+  const Expr reached = b.x().builder->node(
+      "koila::extremes", {b.x()},
+      {{"dims", b.get<Shape>("dims")}, {"largest", b.node().op->combiner == Sink::max}});
+  const Expr hit = cast(b.node().attributes.contains("or_nan")
+                            ? pointwise("logical_or", {reached, pointwise("isnan", {b.x()})})
+                            : reached,
+                        accumulator_type(b.x().dtype()));
+  return {cast(hit * (cast(b.grad(), hit.dtype()) / sum(hit, b.dims())), b.x().dtype())};
 }
 
 std::vector<Sample> reduction_samples() {
@@ -176,6 +183,10 @@ Expr sum(Expr x, const Dims& dims) {
 
 Expr amax(Expr x, const Dims& dims) { return reduce("aten::amax", x, dims); }
 Expr amin(Expr x, const Dims& dims) { return reduce("aten::amin", x, dims); }
+
+Expr extreme_or_nan(Expr x, const Dims& dims, bool largest) {
+  return reduce(largest ? "aten::amax" : "aten::amin", x, dims, {{"or_nan", true}});
+}
 
 Expr mean(Expr x, const Dims& dims) {
   // A float16 sum overflows long before its mean does.

@@ -150,6 +150,11 @@ const std::map<std::string, Tensors (*)(U)>& references() {
        }},
       {"koila::conv_input_grad", [](U u) { return T{conv_gradient(u, true)}; }},
       {"koila::conv_weight_grad", [](U u) { return T{conv_gradient(u, false)}; }},
+      {"koila::custom_gradient",
+       [](U u) {
+         const at::Tensor moved = u.x[1] * u.x[2].detach();
+         return T{u.x[0].detach() + (moved - moved.detach())};
+       }},
       {"koila::extremes", [](U u) { return T{u.x[0] == u.x[0].amax(u.ints("dims"), true)}; }},
       {"koila::max_pool",
        [](U u) {

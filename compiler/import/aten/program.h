@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -57,6 +58,7 @@ struct AtenNode {
   std::vector<AtenVariable> results;
   bool unpacks = false;  // the results are the items of what the operator returns
   std::vector<AtenBlock> blocks;
+  std::optional<DType> result_dtype;  // of its first result, where the file records that
 };
 
 struct AtenBlock {

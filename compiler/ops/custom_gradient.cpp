@@ -1,0 +1,36 @@
+#include "compiler/ops/custom_gradient.h"
+
+#include <unordered_map>
+#include <utility>
+
+#include "compiler/ops/operator.h"
+
+namespace koila {
+
+Expr with_slopes(Expr value, const std::vector<Slope>& slopes) {
+  if (!is_floating(value.dtype())) return value;
+  std::vector<Expr> operands{value};
+  for (const auto& [by, slope] : slopes) operands.insert(operands.end(), {by, slope});
+  return value.builder->node(kCustomGradient, operands);
+}
+
+Expr with_gradient_of(Expr value, Expr surrogate) {
+  return with_slopes(value, {{surrogate, scalar_like(value, 1.0)}});
+}
+
+Graph drop_custom_gradients(Graph graph) {
+  std::unordered_map<ValueId, ValueId> values;
+  for (Node& node : std::exchange(graph.nodes, {})) {
+    for (ValueId& operand : node.operands) {
+      if (const auto found = values.find(operand); found != values.end()) operand = found->second;
+    }
+    if (node.op->name == kCustomGradient) {
+      values[node.results[0]] = node.operands[0];
+    } else {
+      graph.nodes.push_back(std::move(node));
+    }
+  }
+  return graph;
+}
+
+}  // namespace koila
