@@ -66,6 +66,9 @@ void Execution::run_forward(const Request& request, const Weights& weights, Prof
     const Buffer& buffer = buffers[i];
     if (buffer.role == Role::input) {
       give(id, request.inputs.at(buffer.name));
+    } else if (buffer.role == Role::seed && is_floating(buffer.dtype)) {
+      frame_.allocate(id);
+      frame_.tensor(id).fill_(request.loss_scale);
     } else if (buffer.role == Role::seed) {
       frame_.allocate(id);
       frame_.tensor(id)[0].fill_(static_cast<std::int64_t>(request.random.seed));

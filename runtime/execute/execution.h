@@ -21,7 +21,8 @@ struct Request {
   RandomState random;
   NamedTensors earlier_state;  // in place of the runner's, when a forward call is run again
   Folders folders;
-  Team* team = nullptr;  // where other ranks take the step too
+  Team* team = nullptr;   // where other ranks take the step too
+  double loss_scale = 1;  // the gradient that a plan in float16 starts its backward part from
 };
 
 struct Gradients {
