@@ -52,6 +52,8 @@ struct Operator {
   /// How partial results merge, for a reduce factor: as koila::store does, or by a rule.
   std::optional<Sink> combiner;
   std::function<void(const Signature&, const Merge&)> merge;
+  /// The rule's totals are float32 for 16-bit results, as those of a sum are.
+  bool merges_wide = false;
   /// Changes the attributes for a chunk whose operands have these types.
   std::function<void(const Signature&, const std::vector<Type>&, Attributes&)> adapt;
   /// The results for a chunk along a window factor.
@@ -66,6 +68,9 @@ struct Operator {
   /// It decomposes only after all planning, so that nothing is recomputed between its parts.
   bool indivisible = false;
   std::function<void(Lowering&)> lower;
+  /// Its kernel makes several results at little more than the cost of one. The planner sees a node
+  /// for each, and those that end up side by side are lowered as one, with their lists "of" joined.
+  bool joins = false;
   /// The form that passes/lower gives to each of the operators that it is built around.
   enum class Builtin : std::uint8_t { none, full, cast, reduce, store, empty, sweep, pause };
   Builtin builtin = Builtin::none;

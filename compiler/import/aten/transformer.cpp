@@ -1,14 +1,28 @@
-// The fused layers that PyTorch's transformers call in eval mode, when nothing needs a gradient.
+// Attention, and the fused layers that PyTorch's transformers call in eval mode.
 
 #include <cmath>
 #include <limits>
 
 #include "compiler/import/aten/call.h"
+#include "compiler/ops/scaled_attention.h"
 
 namespace koila {
 namespace {
 
 using R = AtenResult;
+
+R scaled_dot_product(AtenCall& c) {
+  const Expr query = c.x();
+  const AttentionOptions options{
+      .scale = c.has("scale") ? std::optional(c.number("scale")) : std::nullopt,
+      .mask = c.optional("attn_mask"),
+      .causal = c.flag("is_causal"),
+      .grouped = c.flag("enable_gqa")};
+  const Expr weights = attention_weights(query, c.tensor("key"), options);
+  const Expr value = c.tensor("value");
+  return matmul(c.draft.dropout(weights, c.number("dropout_p", 0), true).first,
+                options.grouped ? repeat_heads(value, query.size(-3)) : value);
+}
 
 Expr affine(Expr x, Expr weight, Expr bias) { return matmul(x, transpose(weight, 0, 1)) + bias; }
 
@@ -62,6 +76,7 @@ R encoder_layer(AtenCall& c) {
 }  // namespace
 
 void add_aten_transformer(AtenTable& t) {
+  t.add("scaled_dot_product_attention", scaled_dot_product);
   t.add("_native_multi_head_attention", attention_layer);
   t.add("_transformer_encoder_layer_fwd", encoder_layer);
 }
