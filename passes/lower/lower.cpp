@@ -139,6 +139,10 @@ std::vector<Buffer> interface_of(const Graph& graph) {
       gradient.role = Role::output_gradient;
       buffers.push_back(std::move(gradient));
     }
+    if (node.op->builtin == Builtin::pause && node.results.size() > node.operands.size()) {
+      const Type& flags = graph.type(node.results.back());
+      buffers.push_back({"$unused", Role::output_gradient, flags.dtype, flags.shape});
+    }
   }
   return buffers;
 }
