@@ -4,8 +4,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 # pip hides the installed packages from a build by a PYTHONPATH of its own, which -E ignores.
 set(question [[
 import importlib.metadata, torch, torch.utils
-print(importlib.metadata.version("torch"), torch.__path__[0], torch.utils.cmake_prefix_path,
-      torch.version.cuda or "", int(torch.cuda.is_available()), sep=";", end="")
+print(importlib.metadata.version("torch"), torch.utils.cmake_prefix_path,
+      int(torch.cuda.is_available()), sep=";", end="")
 ]])
 foreach(flags IN ITEMS -P "-P;-E")
   execute_process(COMMAND ${Python_EXECUTABLE} ${flags} -c "${question}"
@@ -19,7 +19,7 @@ if(failed)
     "cannot import one. Install torch first. With a tool other than pip, also install "
     "scikit-build-core and pass --no-build-isolation.\n${problem}")
 endif()
-list(POP_FRONT answer KOILA_TORCH_VERSION torch_folder torch_prefix torch_cuda has_gpu)
+list(POP_FRONT answer KOILA_TORCH_VERSION torch_prefix has_gpu)
 if(KOILA_TORCH_VERSION VERSION_LESS 2.10)
   message(FATAL_ERROR "Koila needs torch 2.10 or later, and ${KOILA_TORCH_VERSION} is installed")
 endif()
@@ -33,15 +33,6 @@ list(PREPEND CMAKE_PREFIX_PATH ${torch_prefix})
 
 if(NOT DEFINED KOILA_CUDA)
   set(KOILA_CUDA ${has_gpu})
-endif()
-if(torch_cuda AND NOT KOILA_CUDA)
-  # This torch's own CMake files would ask for the CUDA toolkit, which a build for the CPU can lack.
-  set(TORCH_INSTALL_PREFIX ${torch_folder})
-  add_library(torch INTERFACE IMPORTED)
-  target_include_directories(torch INTERFACE ${torch_folder}/include
-                                             ${torch_folder}/include/torch/csrc/api/include)
-  target_link_libraries(torch INTERFACE ${torch_folder}/lib/libtorch_cpu.so
-                                        ${torch_folder}/lib/libc10.so)
 endif()
 
 if(NOT DEFINED KOILA_ONNX)
