@@ -44,7 +44,9 @@ const std::vector<Pass>& passes() {
        [](Graph graph, const PlanOptions&, bool) { return expose_borders(std::move(graph)); }},
       {"precision",
        [](Graph graph, const PlanOptions& options, bool) {
-         return options.mixed_precision ? mix_precision(std::move(graph)) : std::move(graph);
+         if (const auto narrow = options.mixed_precision)
+           graph = mix_precision(std::move(graph), *narrow);
+         return graph;
        }},
       {"differentiate",
        [](Graph graph, const PlanOptions& options, bool is_eval) {

@@ -22,10 +22,10 @@ struct PlanOptions {
   Optimizer optimizer = Optimizer::none;
   std::optional<std::int64_t> max_chunk;
   bool pinned_chunk = false;
-  std::string spill;    // a folder for what does not fit, or kSpillToHost
-  bool stream = false;  // inputs and outputs may lie outside the budget
-  bool mixed_precision = false;
-  int ranks = 0;  // data-parallel ones to plan for, if any
+  std::string spill;                     // a folder for what does not fit, or kSpillToHost
+  bool stream = false;                   // inputs and outputs may lie outside the budget
+  std::optional<DType> mixed_precision;  // what products round to
+  int ranks = 0;                         // data-parallel ones to plan for, if any
   int stages = 1;
   bool unchunked = false;  // one schedule with no sweep, to compare others with
   bool rewrite = true;     // false leaves out the passes that only make it faster

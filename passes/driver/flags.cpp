@@ -45,6 +45,13 @@ std::optional<Enum> one_of(std::string_view flag, const std::string& text,
   misspelt(flag, text, form);
 }
 
+std::optional<DType> read_precision(const std::string& text) {
+  if (text == "bf16") return DType::bf16;
+  if (text == "fp16") return DType::f16;
+  if (!text.empty() && text != "file") misspelt("--precision", text, "file|bf16|fp16");
+  return std::nullopt;
+}
+
 LossTerm read_loss_term(const std::string& text) {
   const auto [name, value] = name_and_value(text);
   const auto weight = name == text ? 1.0 : number<double>(value);
@@ -115,30 +122,28 @@ PlanOptions read_plan_options(const CompileOptions& options) {
   if (options.ranks && options.batchnorm == "ghost")
     throw UsageError("--ranks excludes --batchnorm ghost, whose result would depend on the shares");
 
-  PlanOptions read{
-      .objective = {.inference = options.inference,
-                    .loss =
-                        one_of<Loss>("--loss", options.loss, {"cross-entropy", "mse", "l1", "bce"}),
-                    .outputs = options.outputs,
-                    .grad_inputs = options.grad_inputs,
-                    .freeze = options.freeze,
-                    .train = options.train},
-      .device = device,
-      .budget = options.budget,
-      .optimizer =
-          one_of<Optimizer>("--optimizer", options.optimizer, {"none", "sgd", "momentum", "adam"})
-              .value_or(Optimizer::none),
-      .max_chunk = options.chunk,
-      .pinned_chunk = options.batchnorm == "ghost",
-      .spill = options.spill.empty() || options.spill == kSpillToHost
-                   ? options.spill.string()
-                   : std::filesystem::absolute(options.spill).string(),
-      .mixed_precision =
-          one_of<bool>("--precision", options.precision, {"file", "bf16"}).value_or(false),
-      .ranks = options.ranks.value_or(0),
-      .stages = options.stages.value_or(1),
-      .unchunked = options.unchunked,
-      .observe = options.observe};
+  PlanOptions read{.objective = {.inference = options.inference,
+                                 .loss = one_of<Loss>("--loss", options.loss,
+                                                      {"cross-entropy", "mse", "l1", "bce"}),
+                                 .outputs = options.outputs,
+                                 .grad_inputs = options.grad_inputs,
+                                 .freeze = options.freeze,
+                                 .train = options.train},
+                   .device = device,
+                   .budget = options.budget,
+                   .optimizer = one_of<Optimizer>("--optimizer", options.optimizer,
+                                                  {"none", "sgd", "momentum", "adam"})
+                                    .value_or(Optimizer::none),
+                   .max_chunk = options.chunk,
+                   .pinned_chunk = options.batchnorm == "ghost",
+                   .spill = options.spill.empty() || options.spill == kSpillToHost
+                                ? options.spill.string()
+                                : std::filesystem::absolute(options.spill).string(),
+                   .mixed_precision = read_precision(options.precision),
+                   .ranks = options.ranks.value_or(0),
+                   .stages = options.stages.value_or(1),
+                   .unchunked = options.unchunked,
+                   .observe = options.observe};
   for (const std::string& text : options.loss_outputs)
     read.objective.loss_outputs.push_back(read_loss_term(text));
   if (!options.loss_model.empty()) read.objective.loss_outputs = {{"loss", 1}};
