@@ -1,5 +1,9 @@
 #include "runtime/cuda/cuda_lanes.h"
 
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/Event.h>
+#include <c10/cuda/CUDAStream.h>
+
 #include <algorithm>
 #include <array>
 
@@ -13,14 +17,6 @@ constexpr std::int64_t kBounceBytes = std::int64_t{8} << 20U;
 /// The driver is slower than that at shorter runs, and at so many copies for one view.
 constexpr std::int64_t kLeastDirectRun = 64;
 constexpr std::int64_t kMostDirectCopies = 256;
-
-/// Waits, so that nothing is still copying when its memory is freed.
-struct EndStream {
-  void operator()(cudaStream_t stream) const {
-    cudaStreamSynchronize(stream);
-    cudaStreamDestroy(stream);
-  }
-};
 
 bool is_pinned(const void* data) {
   cudaPointerAttributes attributes{};
@@ -72,31 +68,25 @@ bool copy_directly(cudaStream_t stream, const Transfer& transfer, std::byte* sta
 
 class CudaLanes final : public Lanes {
  public:
-  explicit CudaLanes(PinnedMemory& pinned) : pinned_(&pinned) {
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
-    event_.reset(event);
-    for (auto& lane : streams_) {
-      cudaStream_t stream = nullptr;
-      check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-      lane.reset(stream);
-    }
+  /// Waits, so that nothing is still copying when its memory is freed.
+  ~CudaLanes() override {
+    for (int lane = 0; lane < kLanes; ++lane) cudaStreamSynchronize(streams_[lane]);
   }
 
   [[nodiscard]] bool overlap() const override { return true; }
 
   // A wait is for what the event had recorded by then, so one event serves all.
   void order(int first, int then) override {
-    check(cudaEventRecord(event_.get(), stream_of(first)));
-    check(cudaStreamWaitEvent(stream_of(then), event_.get()));
+    event_.record(streams_.at(first));
+    event_.block(streams_.at(then));
   }
 
   void copy(int lane, const Transfer& transfer, std::byte* staged) override {
-    cudaStream_t stream = stream_of(lane);
+    cudaStream_t stream = streams_.at(lane);
     const std::int64_t total = transfer.region.bytes;
     if (total == 0 || copy_directly(stream, transfer, staged)) return;
     c10::DataPtr& buffer = bounces_.at(lane);
-    if (!buffer) buffer = pinned_->allocate(kBounceBytes);
+    if (!buffer) buffer = at::getHostAllocator(c10::kCUDA)->allocate(kBounceBytes);
     for (std::int64_t first = 0; first < total; first += kBounceBytes) {
       const std::span bounce(static_cast<std::byte*>(buffer.get()),
                              std::min(kBounceBytes, total - first));
@@ -113,21 +103,15 @@ class CudaLanes final : public Lanes {
   }
 
  private:
-  [[nodiscard]] cudaStream_t stream_of(int queue) const {
-    return queue == kKernels ? kernels_ : streams_.at(queue).get();
-  }
-
-  PinnedMemory* pinned_;
-  cudaStream_t kernels_ = current_stream();
+  std::array<c10::cuda::CUDAStream, kKernels + 1> streams_{c10::cuda::getStreamFromPool(),
+                                                           c10::cuda::getStreamFromPool(),
+                                                           c10::cuda::getCurrentCUDAStream()};
+  c10::Event event_{c10::kCUDA};
   std::array<c10::DataPtr, kLanes> bounces_;
-  std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> event_{nullptr, &cudaEventDestroy};
-  std::array<std::unique_ptr<CUstream_st, EndStream>, kLanes> streams_;
 };
 
 }  // namespace
 
-std::unique_ptr<Lanes> open_lanes(PinnedMemory& pinned) {
-  return std::make_unique<CudaLanes>(pinned);
-}
+std::unique_ptr<Lanes> open_lanes() { return std::make_unique<CudaLanes>(); }
 
 }  // namespace koila::cuda

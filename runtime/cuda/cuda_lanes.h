@@ -2,12 +2,11 @@
 
 #include <memory>
 
-#include "runtime/cuda/pinned.h"
 #include "runtime/memory/lanes.h"
 
 namespace koila::cuda {
 
-/// Streams of their own, beside the current one. The calling thread never waits for them.
-std::unique_ptr<Lanes> open_lanes(PinnedMemory& pinned);
+/// Streams from LibTorch's pool, beside the current one. The calling thread never waits for them.
+std::unique_ptr<Lanes> open_lanes();
 
 }  // namespace koila::cuda

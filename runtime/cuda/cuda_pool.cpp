@@ -1,208 +1,157 @@
 #include <ATen/Context.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include <algorithm>
+#include <bit>
 #include <exception>
 #include <memory>
-#include <mutex>
-#include <unordered_map>
-#include <unordered_set>
+#include <optional>
 #include <utility>
 
-#include "runtime/cuda/aten_redirect.h"
+#include "runtime/budget/bytes_text.h"
+#include "runtime/cuda/charging_allocator.h"
 #include "runtime/cuda/context.h"
 #include "runtime/cuda/cuda_lanes.h"
-#include "runtime/cuda/forms.h"
-#include "runtime/cuda/heap.h"
+#include "runtime/memory/gpu_allocator.h"
 #include "runtime/memory/pool.h"
-#include "runtime/plan/machine.h"
+#include "runtime/plan/fail.h"
 
 namespace koila {
 namespace {
 
-using cuda::check;
-using cuda::Heap;
+namespace caching = c10::cuda::CUDACachingAllocator;
 
-struct Target {
-  std::shared_ptr<Heap> heap;
-  std::shared_ptr<Account> account;
-  std::unordered_set<const void*> loose;  // ATen's blocks that no plan has adopted
-};
+/// Gives this thread and stream their handle and workspaces, which ATen keeps for good.
+void prepare_cublas() {
+  at::cuda::getCurrentCUDABlasHandle();
+  at::cuda::getCUDABlasLtWorkspace();
+}
 
-/// Null outside a scope.
-thread_local Target* scoped_target = nullptr;
+double total_bytes(c10::DeviceIndex device) {
+  return static_cast<double>(at::cuda::getDeviceProperties(device)->totalGlobalMem);
+}
 
-/// Outside a scope it passes everything to LibTorch's allocator.
-class ScopedAllocator final : public c10::Allocator {
+/// While one lives, the allocator holds no more than the budget, and whatever the program had taken
+/// beside it, such as the results of earlier calls.
+class Cap {
  public:
-  static ScopedAllocator& instance() {
-    static auto* const kInstance = new ScopedAllocator();  // static tensors may be freed after it
-    return *kInstance;
+  Cap(const Ledger& ledger, c10::DeviceIndex device) : device_(device) {
+    const std::int64_t allocated = caching::getDeviceStats(device).allocated_bytes[0].current;
+    const std::int64_t beside =
+        std::max<std::int64_t>(allocated - ledger.held() - cuda::kCublasBytes, 0);
+    const double share = static_cast<double>(ledger.limit() + beside) / total_bytes(device);
+    caching::setMemoryFraction(std::min(share, earlier_), device);
   }
-
-  c10::DataPtr allocate(std::size_t size) override {
-    if (scoped_target == nullptr || size == 0) {
-      return c10::cuda::CUDACachingAllocator::get()->allocate(size);
-    }
-    auto& [heap, account, loose] = *scoped_target;
-    if (std::cmp_greater(size, account->ledger().limit())) {
-      throw OutOfMemory();
-    }
-    const std::int64_t bytes = charged_bytes(static_cast<std::int64_t>(size), /*cuda=*/true);
-    Block block{heap, account, Charge(account, bytes), bytes, cuda::current_stream()};
-    void* data = heap->allocate(bytes, block.stream, account->ledger());
-    const std::scoped_lock lock(mutex_);
-    blocks_.emplace(data, std::move(block));
-    return {data, data, &release, heap->device()};
-  }
-
-  void copy_data(void* to, const void* from, std::size_t count) const override {
-    check(cudaMemcpyAsync(to, from, count, cudaMemcpyDeviceToDevice, cuda::current_stream()));
-  }
-
-  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &release; }
-
-  void hand_over(const void* data, Heap::Holder holder) {
-    const std::scoped_lock lock(mutex_);
-    const auto found = blocks_.find(data);
-    if (found == blocks_.end() || found->second.holder != Heap::Holder::call) return;
-    Block& block = found->second;
-    if (!block.heap->hand_over(data, block.bytes, holder)) return;
-    block.holder = holder;
-    block.charge = Charge();
-  }
+  Cap(const Cap&) = delete;
+  Cap& operator=(const Cap&) = delete;
+  ~Cap() { caching::setMemoryFraction(earlier_, device_); }
 
  private:
-  struct Block {
-    std::shared_ptr<Heap> heap;
-    std::shared_ptr<Account> account;
-    Charge charge;
-    std::int64_t bytes = 0;
-    cudaStream_t stream = nullptr;
-    Heap::Holder holder = Heap::Holder::call;
-  };
-
-  static void release(void* data) {
-    ScopedAllocator& allocator = instance();
-    std::unique_lock lock(allocator.mutex_);
-    const auto node = allocator.blocks_.extract(data);
-    lock.unlock();
-    if (node.empty()) {
-      c10::cuda::CUDACachingAllocator::raw_delete(data);
-      return;
-    }
-    if (scoped_target != nullptr) {
-      scoped_target->loose.erase(data);
-    }
-    const Block& block = node.mapped();
-    block.heap->free(data, block.bytes, block.stream, block.holder, block.account->ledger());
-  }
-
-  std::mutex mutex_;
-  std::unordered_map<const void*, Block> blocks_;
-};
-
-/// The same for ATen's functions, which may keep a block for good, as for cuBLAS's workspace.
-class LooseAllocator final : public c10::Allocator {
- public:
-  c10::DataPtr allocate(std::size_t size) override {
-    c10::DataPtr block = ScopedAllocator::instance().allocate(size);
-    scoped_target->loose.insert(block.get());
-    return block;
-  }
-  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override {
-    return ScopedAllocator::instance().raw_deleter();
-  }
-  void copy_data(void* to, const void* from, std::size_t count) const override {
-    ScopedAllocator::instance().copy_data(to, from, count);
-  }
+  c10::DeviceIndex device_;
+  double earlier_ = caching::getMemoryFraction(device_);
 };
 
 class CudaScope final : public Pool::Scope {
  public:
-  explicit CudaScope(Target target) : guard_(target.heap->device()), target_(std::move(target)) {
-    target_.heap->begin_call();
-    scoped_target = &target_;
+  CudaScope(std::shared_ptr<Account> account, c10::DeviceIndex device) : guard_(device) {
+    prepare_cublas();
+    if (owns_gpu_allocator()) cap_.emplace(account->ledger(), device);
+    charging_.emplace(std::move(account), device);
   }
 
   ~CudaScope() override {
-    scoped_target = nullptr;
-    for (const void* data : target_.loose) {
-      ScopedAllocator::instance().hand_over(data, Heap::Holder::aten);
-    }
-    // A step that is abandoned must leave no fault behind for the next one to find.
-    if (std::uncaught_exceptions() > exceptions_ && cudaStreamSynchronize(stream_) == cudaSuccess) {
-      *faults_ = {};
-    }
+    if (std::uncaught_exceptions() == exceptions_) return;
+    // A step that is abandoned must leave no fault and no error behind for the next one to find.
+    if (cudaStreamSynchronize(stream_) == cudaSuccess) *faults_ = {};
+    cudaGetLastError();
   }
 
  private:
   c10::cuda::CUDAGuard guard_;
-  at::NoTF32Guard exact_;  // for ATen's functions
-  Target target_;
-  LooseAllocator loose_;
-  cuda::AtenRedirect redirect_{loose_, target_.heap->device().index()};
   cudaStream_t stream_ = cuda::current_stream();
   Fault* faults_ = cuda::fault_record();
   int exceptions_ = std::uncaught_exceptions();
+  std::optional<Cap> cap_;
+  std::optional<cuda::Charging> charging_;
 };
 
 class CudaPool final : public Pool {
  public:
-  explicit CudaPool(c10::Device device) : heap_(std::make_shared<Heap>(device)) {}
-  ~CudaPool() override { heap_->close(); }
+  explicit CudaPool(c10::DeviceIndex index) : index_(index) {}
 
-  [[nodiscard]] c10::Device device() const override { return heap_->device(); }
-  [[nodiscard]] c10::Allocator& allocator() const override { return ScopedAllocator::instance(); }
+  [[nodiscard]] c10::Device device() const override { return {c10::kCUDA, index_}; }
+  [[nodiscard]] c10::Allocator& allocator() const override { return *allocator_; }
 
   [[nodiscard]] FreeMemory free_memory() const override {
-    const c10::cuda::CUDAGuard guard(device());
-    std::size_t free = 0;
-    std::size_t total = 0;
-    check(cudaMemGetInfo(&free, &total));
-    return {static_cast<std::int64_t>(free), concat("cudaMemGetInfo on ", device())};
+    const c10::cuda::CUDAGuard guard(index_);
+    start_libraries();
+    caching::emptyCache();
+    const auto free = static_cast<std::int64_t>(caching::get()->getMemoryInfo(index_).first);
+    const std::int64_t allowed =
+        static_cast<std::int64_t>(caching::getMemoryFraction(index_) * total_bytes(index_)) -
+        caching::getDeviceStats(index_).reserved_bytes[0].current;
+    if (allowed < free)
+      return {std::max<std::int64_t>(allowed, 0), "the process's memory fraction"};
+    return {free, concat("cudaMemGetInfo on ", device())};
   }
 
   std::unique_ptr<Scope> enter(std::shared_ptr<Account> account) override {
-    return std::make_unique<CudaScope>(Target{heap_, std::move(account)});
+    return std::make_unique<CudaScope>(std::move(account), index_);
   }
+  void hand_over(const void* data) override { cuda::stop_charging(data); }
 
-  void hand_over(const void* data) override {
-    ScopedAllocator::instance().hand_over(data, Heap::Holder::caller);
+  c10::DataPtr allocate_host(std::int64_t bytes) override {
+    // ATen rounds up to a power of two, and keeps what is freed.
+    const auto rounded = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::size_t>(bytes)));
+    if (rounded > free_host_memory().bytes) {
+      pinned_->empty_cache();
+      require_host_memory(rounded);
+    }
+    try {
+      return pinned_->allocate(bytes);
+    } catch (const c10::Error& error) {  // smaller chunks would not help
+      fail("cannot pin ", format_bytes(bytes), " of host memory: ", error.msg());
+    }
   }
-
-  bool adopt(const void* data) override {
-    return scoped_target != nullptr && scoped_target->loose.erase(data) > 0;
-  }
-
-  c10::DataPtr allocate_host(std::int64_t bytes) override { return pinned_->allocate(bytes); }
-  std::unique_ptr<Lanes> open_lanes() override { return cuda::open_lanes(*pinned_); }
+  std::unique_ptr<Lanes> open_lanes() override { return cuda::open_lanes(); }
 
   void trim() override {
-    const c10::cuda::CUDAGuard guard(device());
-    heap_->trim();
-    pinned_->trim();
+    const c10::cuda::CUDAGuard guard(index_);
+    caching::emptyCache();
+    pinned_->empty_cache();
   }
 
   void synchronize() override {
-    const c10::cuda::CUDAGuard guard(device());
+    const c10::cuda::CUDAGuard guard(index_);
     raise_fault(cuda::await_kernels());
+    cuda::Charging::check();
   }
 
  private:
-  std::shared_ptr<Heap> heap_;
-  std::shared_ptr<cuda::PinnedMemory> pinned_ = std::make_shared<cuda::PinnedMemory>();
+  /// The handles and code of cuBLAS and cuDNN take memory that no allocator counts.
+  void start_libraries() const {
+    try {
+      prepare_cublas();
+      const at::Tensor image =
+          at::zeros({1, 8, 8, 8}, at::TensorOptions(at::kFloat).device(device()));
+      at::convolution(image, image, {}, {1, 1}, {0, 0}, {1, 1}, false, {0, 0}, 1);
+      image[0][0].mm(image[0][1]);
+    } catch (const c10::Error& error) {
+      fail("cannot start cuBLAS and cuDNN on ", device(), ", which may be full: ", error.msg());
+    }
+  }
+
+  c10::DeviceIndex index_;
+  c10::Allocator* allocator_ = &cuda::charging_allocator();
+  at::HostAllocator* pinned_ = at::getHostAllocator(c10::kCUDA);
 };
 
 }  // namespace
-
-Scratch cuda::allocate(std::int64_t bytes) {
-  if (bytes == 0) {
-    return nullptr;
-  }
-  const auto block = std::make_shared<c10::DataPtr>(ScopedAllocator::instance().allocate(bytes));
-  return {block, block->get()};
-}
 
 std::unique_ptr<Pool> make_cuda_pool(int index) {
   int count = 0;
@@ -210,11 +159,10 @@ std::unique_ptr<Pool> make_cuda_pool(int index) {
     fail("there is no GPU to use (", cudaGetErrorString(status),
          "): compile the model with --device cpu");
   }
-  require(index < count, "there is no cuda:", index, ": this machine has ", count, " GPUs");
+  if (index >= count) fail("there is no cuda:", index, ": this machine has ", count, " GPUs");
   at::globalContext().lazyInitDevice(c10::kCUDA);
-  const c10::cuda::CUDAGuard guard(index < 0 ? c10::cuda::current_device()
-                                             : static_cast<c10::DeviceIndex>(index));
-  return std::make_unique<CudaPool>(guard.current_device());
+  return std::make_unique<CudaPool>(index < 0 ? c10::cuda::current_device()
+                                              : static_cast<c10::DeviceIndex>(index));
 }
 
 }  // namespace koila

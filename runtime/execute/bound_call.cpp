@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
+#include <array>
 #include <new>
 #include <string_view>
 #include <utility>
@@ -300,22 +301,24 @@ bool BoundCall::writes(const View& view) const {
   });
 }
 
-std::vector<std::string> BoundCall::names_of(const View& view) const {
-  std::vector<std::string> names;
-  for (const c10::Argument* parameter : resolved_->parameters_of(view))
-    names.push_back(parameter->name());
-  return names;
-}
-
 bool is_out_of_memory(const std::exception& error) {
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
       dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) {
     return true;
   }
-  // Worker threads use LibTorch's own CPU allocator, whose error has no type of its own.
+  // These errors have no type of their own.
+  constexpr std::array<std::string_view, 7> kSigns{
+      "DefaultCPUAllocator",       // on a worker thread
+      "error: out of memory",      // from CUDA's runtime or driver, as when a kernel is loaded
+      "_ALLOC_FAILED",             // the status of cuBLAS, cuFFT, cuSOLVER and cuDNN 8
+      "_ALLOCATION_FAILED",        // that of cuDNN 9
+      "`cublasCreate(",            // whose status on a full GPU is NOT_INITIALIZED
+      "unable to find an engine",  // once no convolution's workspace has fitted
+      "Unable to find a valid cuDNN algorithm"};
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch != nullptr &&
-         from_torch->msg().find("DefaultCPUAllocator") != std::string::npos;
+  return from_torch != nullptr && std::ranges::any_of(kSigns, [&](std::string_view sign) {
+           return from_torch->msg().find(sign) != std::string::npos;
+         });
 }
 
 }  // namespace koila

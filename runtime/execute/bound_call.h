@@ -4,8 +4,6 @@
 
 #include <exception>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "runtime/plan/plan.h"
 
@@ -24,15 +22,13 @@ class BoundCall {
   void run(Frame& frame) const;
   /// Whether the schema lets the kernel write to an argument that is this view.
   [[nodiscard]] bool writes(const View& view) const;
-  /// The schema's names for the arguments that are this view.
-  [[nodiscard]] std::vector<std::string> names_of(const View& view) const;
 
  private:
   struct Resolved;
   std::shared_ptr<const Resolved> resolved_;
 };
 
-/// In any of the ways that Koila's and LibTorch's allocators say so.
+/// In any of the ways that Koila, LibTorch and CUDA's libraries say so.
 bool is_out_of_memory(const std::exception& error);
 
 }  // namespace koila

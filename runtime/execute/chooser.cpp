@@ -99,18 +99,23 @@ std::optional<Fitting> Chooser::refit(Key key, const Choice& begun, std::int64_t
   return answer(key, begun.schedule, room);
 }
 
-void Chooser::retreat(const Key& key, const Choice& failed) {
+void Chooser::retreat(const Key& key, const Choice& failed, std::string_view cause) {
   const std::int64_t floor = leanest(setting(key)).peak_bytes;
   if (failed.peak_bytes <= floor) {
     const std::int64_t required = floor - counted_bytes_ + standing_bytes_;
     throw BudgetError(
         concat("an allocation failed although ", plan_->model,
                " ran in its smallest chunks, which should take ", format_bytes(required),
-               ". Free some of the device's memory, or use a smaller batch."),
+               ". Free some of the device's memory, raise the budget, or use a smaller batch.",
+               cause.empty() ? "" : "\nThe last error: ", cause.substr(0, cause.find('\n'))),
         required);
   }
   const std::scoped_lock lock(mutex_);
-  remember(ceilings_, {key, floor + ((failed.peak_bytes - floor) / 2)});
+  // Most often a library's workspace was a little larger than planned. So the first retreat gives
+  // up an eighth of what lies above the floor, the second a quarter, and later ones half.
+  const std::int64_t earlier = std::ranges::count(ceilings_, key, &Ceiling::key);
+  const std::int64_t parts = 8 >> std::min<std::int64_t>(earlier, 2);
+  remember(ceilings_, {key, failed.peak_bytes - 1 - ((failed.peak_bytes - floor - 1) / parts)});
 }
 
 std::int64_t Chooser::required_bytes(const Key& key) const {

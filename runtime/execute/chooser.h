@@ -4,6 +4,7 @@
 #include <deque>
 #include <mutex>
 #include <optional>
+#include <string_view>
 
 #include "runtime/plan/simulate.h"
 
@@ -37,9 +38,9 @@ class Chooser {
   Fitting choose(const Key& key, std::int64_t room, std::int64_t limit);
   /// New chunks for a schedule that has already begun.
   std::optional<Fitting> refit(Key key, const Choice& begun, std::int64_t room);
-  /// After an allocation has failed, keeps later choices for these sizes well below `failed`.
-  /// Throws BudgetError if nothing is smaller.
-  void retreat(const Key& key, const Choice& failed);
+  /// After an allocation has failed, keeps later choices for these sizes below `failed`. Throws
+  /// BudgetError if nothing is smaller, with the first line of `cause`.
+  void retreat(const Key& key, const Choice& failed, std::string_view cause = {});
   /// The least budget in which the runner alone can run.
   [[nodiscard]] std::int64_t required_bytes(const Key& key) const;
 

@@ -45,9 +45,7 @@ void Execution::give(BufferId id, const at::Tensor& tensor) {
     frame_.lend(id, tensor);
   } else {
     frame_.allocate(id);
-    // No other GPU can reach the pool's pages.
-    const bool foreign = !tensor.is_cpu() && tensor.device() != pool_->device();
-    frame_.tensor(id).copy_(foreign ? tensor.cpu() : tensor);
+    frame_.tensor(id).copy_(tensor);
   }
 }
 

@@ -128,8 +128,7 @@ void Frame::adopt(const View& view, const at::Tensor& result) {
     if (result.use_count() == 1 && result.storage().unique() && result.storage_offset() == 0 &&
         view.offset.evaluate(bindings_) == 0 && result.key_set().has(key_) && !result.is_neg() &&
         has_strides(result, values_of(view.strides, bindings_)) &&
-        std::cmp_equal(result.storage().nbytes(), elements * result.element_size()) &&
-        pool_->adopt(result.storage().data())) {
+        std::cmp_equal(result.storage().nbytes(), elements * result.element_size())) {
       target = {result.storage(), result.dtype(), 0, elements};
       return;
     }

@@ -36,7 +36,7 @@ at::Tensor load(const Buffer& buffer, const WeightSource& source, const Pool& po
   at::Tensor host = at::empty(evaluate(buffer.shape, {}), scalar_type_of(buffer.dtype));
   source(buffer, host);
   if (pool.device().is_cpu()) return host;
-  // LibTorch's own allocator for a GPU is outside the budget.
+  // What at::empty takes of a GPU must leave room for cuBLAS, which weights need not.
   const c10::DispatchKeySet keys(c10::TensorOptions(pool.device()).computeDispatchKey());
   const at::Tensor weight(at::detail::empty_generic(host.sizes(), &pool.allocator(), keys,
                                                     host.scalar_type(), std::nullopt));

@@ -43,8 +43,8 @@ BudgetState::BudgetState(std::string_view size, std::string_view device)
       budget_(resolve_budget(size, [this] { return pool_->free_memory(); })),
       ledger_(std::make_shared<Ledger>(budget_.bytes)) {}
 
-std::shared_ptr<Account> BudgetState::open_account(bool trial) const {
-  return std::make_shared<Account>(ledger_, trial);
+std::shared_ptr<Account> BudgetState::open_account() const {
+  return std::make_shared<Account>(ledger_);
 }
 
 Lease BudgetState::admit(const std::function<Claim()>& claim) {

@@ -44,7 +44,7 @@ class BudgetState {
   [[nodiscard]] const Budget& budget() const { return budget_; }
   [[nodiscard]] Ledger& ledger() const { return *ledger_; }
   [[nodiscard]] Pool& pool() const { return *pool_; }
-  [[nodiscard]] std::shared_ptr<Account> open_account(bool trial = false) const;
+  [[nodiscard]] std::shared_ptr<Account> open_account() const;
 
   /// Waits for a turn, and then for the claim. `claim` looks at the ledger's room, and throws
   /// BudgetError if that is too little. It is then asked again after each eviction.

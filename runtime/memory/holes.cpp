@@ -27,24 +27,13 @@ bool Holes::remove_segment(std::byte* start, std::size_t bytes) {
   return true;
 }
 
-std::byte* Holes::best_fit(std::size_t bytes) const {
-  const auto best = by_size_.lower_bound({bytes, nullptr});
-  return best == by_size_.end() ? nullptr : best->second;
-}
-
 std::byte* Holes::take(std::size_t bytes) {
-  std::byte* block = best_fit(bytes);
-  if (block != nullptr) take_at(block, bytes);
+  const auto best = by_size_.lower_bound({bytes, nullptr});
+  if (best == by_size_.end()) return nullptr;
+  const auto [size, block] = *best;
+  remove(by_start_.find(block));
+  if (size > bytes) add(block + bytes, size - bytes);
   return block;
-}
-
-void Holes::take_at(std::byte* block, std::size_t bytes) {
-  const auto hole = std::prev(by_start_.upper_bound(block));
-  const auto [start, size] = *hole;
-  const auto before = static_cast<std::size_t>(block - start);
-  remove(hole);
-  if (before > 0) add(start, before);
-  if (size > before + bytes) add(block + bytes, size - before - bytes);
 }
 
 void Holes::give(std::byte* block, std::size_t bytes) {

@@ -18,12 +18,8 @@ class Holes {
   /// False, with nothing done, unless all of it is free.
   bool remove_segment(std::byte* start, std::size_t bytes);
 
-  /// The start of the shortest hole that is long enough, or null.
-  [[nodiscard]] std::byte* best_fit(std::size_t bytes) const;
-  /// Cuts a block from there.
+  /// Cuts a block from the start of the shortest hole that is long enough. Null if none is.
   std::byte* take(std::size_t bytes);
-  /// The block must lie in one hole.
-  void take_at(std::byte* block, std::size_t bytes);
   void give(std::byte* block, std::size_t bytes);
 
   [[nodiscard]] const BySize& by_size() const { return by_size_; }

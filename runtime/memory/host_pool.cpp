@@ -197,7 +197,6 @@ class HostPool final : public Pool {
     return std::make_unique<HostScope>(Target{heap_, std::move(account)});
   }
   void hand_over(const void* data) override { router_->hand_over(data); }
-  bool adopt(const void* /*data*/) override { return true; }
   void synchronize() override {}
 
   c10::DataPtr allocate_host(std::int64_t bytes) override {

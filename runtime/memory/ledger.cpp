@@ -73,20 +73,20 @@ void Account::become(std::int64_t held, std::optional<std::int64_t> lease) {
   lease_ = lease;
   count(1);
   peak_ = std::max(peak_, held_);
-  if (!trial_) ledger.peak_ = std::max(ledger.peak_, ledger.held_);
+  ledger.peak_ = std::max(ledger.peak_, ledger.held_);
   ledger.recent_peak_ = std::max(ledger.recent_peak_, ledger.held_);
   if (was_running && !lease_) {
     ledger.changed_.notify_all();
   }
 }
 
-void Account::charge(std::int64_t bytes) {
+void Account::charge(std::int64_t bytes, std::int64_t spare) {
   Ledger& ledger = *ledger_;
   const std::scoped_lock lock(ledger.mutex_);
   const bool refused = ledger.until_refusal_ == 1;
   if (ledger.until_refusal_ > 0) --ledger.until_refusal_;
   const std::int64_t others = ledger.promised_ - promised();
-  if (refused || bytes > ledger.limit_ - others - held_) {
+  if (refused || bytes > ledger.limit_ - others - held_ - spare) {
     throw OutOfMemory();
   }
   become(held_ + bytes, lease_);
@@ -114,9 +114,9 @@ void Account::end_lease() {
   become(held_, std::nullopt);
 }
 
-Charge::Charge(std::shared_ptr<Account> account, std::int64_t bytes)
+Charge::Charge(std::shared_ptr<Account> account, std::int64_t bytes, std::int64_t spare)
     : account_(std::move(account)), bytes_(bytes) {
-  account_->charge(bytes);
+  account_->charge(bytes, spare);
 }
 
 Charge& Charge::operator=(Charge&& other) noexcept {

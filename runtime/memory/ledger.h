@@ -66,9 +66,7 @@ class Ledger {
 /// which no other account can take from it.
 class Account {
  public:
-  /// A `trial` is no part of a step, so it raises no peak but its own.
-  explicit Account(std::shared_ptr<Ledger> ledger, bool trial = false)
-      : ledger_(std::move(ledger)), trial_(trial) {}
+  explicit Account(std::shared_ptr<Ledger> ledger) : ledger_(std::move(ledger)) {}
   Account(const Account&) = delete;
   Account& operator=(const Account&) = delete;
   ~Account();
@@ -77,8 +75,9 @@ class Account {
   [[nodiscard]] std::int64_t held() const;
   [[nodiscard]] std::int64_t peak() const;
 
-  /// Beyond the lease it takes what nobody was promised. Throws OutOfMemory.
-  void charge(std::int64_t bytes);
+  /// Beyond the lease it takes what nobody was promised. Throws OutOfMemory, also if fewer than
+  /// `spare` bytes would be left.
+  void charge(std::int64_t bytes, std::int64_t spare = 0);
   void refund(std::int64_t bytes);
 
   /// Waits until this account can hold `bytes` in all. False if it cannot, with no call running.
@@ -90,7 +89,6 @@ class Account {
   void become(std::int64_t held, std::optional<std::int64_t> lease);
 
   std::shared_ptr<Ledger> ledger_;
-  bool trial_;
   std::int64_t held_ = 0;
   std::int64_t peak_ = 0;
   std::optional<std::int64_t> lease_;
@@ -100,7 +98,7 @@ class Account {
 class Charge {
  public:
   Charge() = default;
-  Charge(std::shared_ptr<Account> account, std::int64_t bytes);
+  Charge(std::shared_ptr<Account> account, std::int64_t bytes, std::int64_t spare = 0);
   Charge(const Charge&) = delete;
   Charge& operator=(const Charge&) = delete;
   Charge(Charge&& other) noexcept = default;

@@ -17,8 +17,9 @@ class Pool {
  public:
   /// While one lives, this thread's allocations on the device come from the pool, kernels' scratch
   /// included. Each is charged to the account, by charged_bytes(), until it is freed or handed
-  /// over. One that the account or the device refuses throws OutOfMemory or c10::OutOfMemoryError.
-  /// A scope also sets whatever else kernels need, such as the current device. Scopes do not nest.
+  /// over. One that the account or the device refuses throws OutOfMemory or c10::OutOfMemoryError,
+  /// at once or, for ATen's on a GPU, by the next synchronize(). A scope also sets whatever else
+  /// kernels need, such as the current device. Scopes do not nest.
   class Scope {
    public:
     Scope() = default;
@@ -40,8 +41,6 @@ class Pool {
   [[nodiscard]] virtual std::unique_ptr<Scope> enter(std::shared_ptr<Account> account) = 0;
   /// Stops charging for the block that starts at `data`, which is now the caller's.
   virtual void hand_over(const void* data) = 0;
-  /// Whether a block that an ATen function returned is in the budget. If so, it stays there.
-  [[nodiscard]] virtual bool adopt(const void* data) = 0;
 
   /// Host memory outside the budget, which is pinned beside a GPU. Throws Error if there is none.
   [[nodiscard]] virtual c10::DataPtr allocate_host(std::int64_t bytes) = 0;

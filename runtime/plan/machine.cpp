@@ -114,7 +114,7 @@ std::int64_t charged_bytes(std::int64_t bytes, bool cuda) {
 
 std::int64_t reserve_bytes(const Machine& machine) {
   // On the CPU, ATen wraps scalars in tensors and keeps a few partial results for each thread.
-  // On a GPU, blocks use some pages only in part, and ATen keeps a workspace for cuBLAS.
+  // On a GPU, ATen keeps 33 MiB for cuBLAS, and its allocator uses some pages only in part.
   return machine.cuda ? 96 * kKiB * kKiB : (2 * kKiB) + (256 * std::int64_t{machine.threads});
 }
 

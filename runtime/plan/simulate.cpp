@@ -320,7 +320,7 @@ std::vector<Streams> ways_to_stream(const Setting& setting) {
   return ways;
 }
 
-/// A GPU's heap that has no room for its holes must map aliases, for each new size of a step.
+/// A GPU's allocator that has no room for its holes waits for the device, and gives them back.
 Choice with_room_for_holes(const Setting& setting, std::int64_t budget, const Choice& fastest) {
   if (fastest.peak_bytes <= budget - (budget / kHoleParts)) return fastest;
   const std::int64_t holes = (budget - leanest(setting).peak_bytes) / kHoleParts;

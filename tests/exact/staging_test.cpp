@@ -61,7 +61,6 @@ class LatePool final : public Pool {
   [[nodiscard]] c10::Allocator& allocator() const override { return real_->allocator(); }
   std::unique_ptr<Scope> enter(std::shared_ptr<Account> to) override { return real_->enter(to); }
   void hand_over(const void* data) override { real_->hand_over(data); }
-  bool adopt(const void* data) override { return real_->adopt(data); }
   c10::DataPtr allocate_host(std::int64_t bytes) override { return real_->allocate_host(bytes); }
   void trim() override { real_->trim(); }
   void synchronize() override { real_->synchronize(); }

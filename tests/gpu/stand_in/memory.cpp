@@ -2,28 +2,18 @@
 
 #include <sys/mman.h>
 
-#include <algorithm>
-#include <bit>
-#include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <set>
-#include <string_view>
 
 namespace koila::stand_in {
 namespace {
 
-constexpr int kUnbacked = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr int kOpen = PROT_READ | PROT_WRITE;
 
 struct Memory {
   std::recursive_mutex mutex;
-  Blocks reserved;
-  std::set<std::byte*> granted;  // pages
-  std::set<std::byte*> shared;   // those of them that have had an alias
+  Blocks blocks;
   std::size_t taken = 0;
-  std::size_t most_taken = 0;
-  std::size_t pages_mapped = 0;
   int accesses = 0;
 };
 
@@ -33,31 +23,8 @@ Memory& memory() {
   return *kMemory;
 }
 
-void protect_granted(int protection) {
-  const std::set<std::byte*>& pages = memory().granted;
-  for (auto page = pages.begin(); page != pages.end();) {
-    std::byte* const start = *page;
-    std::size_t bytes = 0;
-    for (; page != pages.end() && *page == start + bytes; ++page) bytes += kPageBytes;
-    mprotect(start, bytes, protection);
-  }
-}
-
-/// Only shared memory can have two addresses. It is slower to protect, so no page starts as such.
-void make_shared(std::byte* page) {
-  void* copy = mmap(nullptr, kPageBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (copy == MAP_FAILED) std::abort();
-  mprotect(page, kPageBytes, PROT_READ | PROT_WRITE);
-  if (!is_dry()) std::memcpy(copy, page, kPageBytes);
-  if (mremap(copy, kPageBytes, kPageBytes, MREMAP_MAYMOVE | MREMAP_FIXED, page) != page)
-    std::abort();
-  if (!is_dry()) mprotect(page, kPageBytes, PROT_NONE);
-}
-
-[[gnu::destructor]] void report() {
-  if (!is_dry()) return;
-  std::fprintf(stderr, "stand-in: most_bytes %zu\n", memory().most_taken);
-  std::fprintf(stderr, "stand-in: pages_mapped %zu\n", memory().pages_mapped);
+void protect_blocks(int protection) {
+  for (const auto& [start, bytes] : memory().blocks) mprotect(start, bytes, protection);
 }
 
 }  // namespace
@@ -70,40 +37,10 @@ bool lies_in(const Blocks& blocks, const void* address) {
 
 std::unique_lock<std::recursive_mutex> lock_device() { return std::unique_lock(memory().mutex); }
 
-bool is_dry() {
-  static const char* const kMode = std::getenv("KOILA_STAND_IN");
-  return kMode != nullptr && std::string_view(kMode) == "dry";
-}
-
-std::byte* reserve(std::size_t bytes) {
-  void* found = mmap(nullptr, bytes + kPageBytes, PROT_NONE, kUnbacked, -1, 0);
-  if (found == MAP_FAILED) return nullptr;
-  const std::size_t skipped = kPageBytes - (std::bit_cast<std::uintptr_t>(found) % kPageBytes);
-  std::byte* const start = static_cast<std::byte*>(found) + skipped;
-  munmap(found, skipped);
-  munmap(start + bytes, kPageBytes - skipped);
-  madvise(start, bytes, MADV_HUGEPAGE);  // which are quicker to protect
-  const auto lock = lock_device();
-  memory().reserved[start] = bytes;
-  return start;
-}
-
-void unreserve(std::byte* start, std::size_t bytes) {
-  const auto lock = lock_device();
-  memory().reserved.erase(start);
-  munmap(start, bytes);
-}
-
-bool is_reserved(const void* address) {
-  const auto lock = lock_device();
-  return lies_in(memory().reserved, address);
-}
-
 bool take_memory(std::ptrdiff_t bytes) {
   const auto lock = lock_device();
   if (memory().taken + bytes > kTotalBytes) return false;
   memory().taken += bytes;
-  memory().most_taken = std::max(memory().most_taken, memory().taken);
   return true;
 }
 
@@ -112,41 +49,36 @@ std::size_t free_bytes() {
   return kTotalBytes - memory().taken;
 }
 
-void grant(std::byte* start, std::size_t bytes) {
+void* allocate_block(std::size_t bytes) {
   const auto lock = lock_device();
-  for (std::size_t at = 0; at < bytes; at += kPageBytes) memory().granted.insert(start + at);
-  memory().pages_mapped += bytes / kPageBytes;
-  mprotect(start, bytes, PROT_READ | PROT_WRITE);
-  if (is_dry()) return;
-  std::memset(start, 0xff, bytes);  // NaN in every floating type
-  mprotect(start, bytes, PROT_NONE);
+  if (!take_memory(static_cast<std::ptrdiff_t>(bytes))) return nullptr;
+  void* block = mmap(nullptr, bytes, kOpen, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (block == MAP_FAILED) std::abort();
+  madvise(block, bytes, MADV_HUGEPAGE);  // which are quicker to protect
+  std::memset(block, 0xff, bytes);       // NaN in every floating type
+  if (memory().accesses == 0) mprotect(block, bytes, PROT_NONE);
+  memory().blocks[static_cast<std::byte*>(block)] = bytes;
+  return block;
 }
 
-void grant_alias(std::byte* alias, std::byte* page) {
+void free_block(void* block) {
   const auto lock = lock_device();
-  if (memory().shared.insert(page).second) make_shared(page);
-  // From a length of zero, this makes a second mapping with the first one's protection.
-  if (mremap(page, 0, kPageBytes, MREMAP_MAYMOVE | MREMAP_FIXED, alias) != alias) std::abort();
-  memory().granted.insert(alias);
-  ++memory().pages_mapped;
+  const std::size_t bytes = memory().blocks.extract(static_cast<std::byte*>(block)).mapped();
+  munmap(block, bytes);
+  take_memory(-static_cast<std::ptrdiff_t>(bytes));
 }
 
-void revoke(std::byte* start, std::size_t bytes) {
+bool is_on_device(const void* address) {
   const auto lock = lock_device();
-  for (std::size_t at = 0; at < bytes; at += kPageBytes) {
-    memory().granted.erase(start + at);
-    memory().shared.erase(start + at);
-  }
-  if (mmap(start, bytes, PROT_NONE, kUnbacked | MAP_FIXED, -1, 0) != start) std::abort();
-  madvise(start, bytes, MADV_HUGEPAGE);
+  return lies_in(memory().blocks, address);
 }
 
 Access::Access() {
-  if (memory().accesses++ == 0 && !is_dry()) protect_granted(PROT_READ | PROT_WRITE);
+  if (memory().accesses++ == 0) protect_blocks(kOpen);
 }
 
 Access::~Access() {
-  if (--memory().accesses == 0 && !is_dry()) protect_granted(PROT_NONE);
+  if (--memory().accesses == 0) protect_blocks(PROT_NONE);
 }
 
 }  // namespace koila::stand_in

@@ -17,14 +17,9 @@ Blocks& pinned_blocks() {
   return *kBlocks;
 }
 
-Blocks& device_blocks() {
-  static auto* const kBlocks = new Blocks();
-  return *kBlocks;
-}
-
 cudaMemoryType type_of(const void* address) {
   const auto lock = lock_device();
-  if (is_reserved(address)) return cudaMemoryTypeDevice;
+  if (is_on_device(address)) return cudaMemoryTypeDevice;
   return lies_in(pinned_blocks(), address) ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
 }
 
@@ -48,6 +43,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*device*/) 
   return answer(properties, {.name = "stand-in", .totalGlobalMem = kTotalBytes, .major = 9});
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*device*/) {
+  return answer(value, attribute == cudaDevAttrComputeCapabilityMajor ? 9 : 0);
+}
+
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
   return answer(greatest, -3);
@@ -67,24 +66,15 @@ cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
 }
 
 cudaError_t cudaMalloc(void** block, std::size_t bytes) {
-  const auto lock = lock_device();
-  bytes = (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
-  if (!take_memory(static_cast<std::ptrdiff_t>(bytes))) return cudaErrorMemoryAllocation;
-  std::byte* const start = reserve(bytes);
-  grant(start, bytes);
-  device_blocks()[start] = bytes;
-  return answer<void*>(block, start);
+  *block = allocate_block(bytes);
+  return *block == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
 }
 
 cudaError_t cudaFree(void* block) {
   if (block == nullptr) return cudaSuccess;
   const auto lock = lock_device();
   cudaDeviceSynchronize();
-  auto* const start = static_cast<std::byte*>(block);
-  const std::size_t bytes = device_blocks().extract(start).mapped();
-  revoke(start, bytes);
-  unreserve(start, bytes);
-  take_memory(-static_cast<std::ptrdiff_t>(bytes));
+  free_block(block);
   return cudaSuccess;
 }
 
@@ -112,7 +102,7 @@ cudaError_t cudaMemcpy2DAsync(void* to, std::size_t to_pitch, const void* from,
                               cudaMemcpyKind /*kind*/, cudaStream_t stream) {
   if (width > to_pitch || width > from_pitch) return cudaErrorInvalidPitchValue;
   const auto copy = [=] {
-    for (std::size_t row = 0; row < height && !is_dry(); ++row) {
+    for (std::size_t row = 0; row < height; ++row) {
       std::memmove(static_cast<std::byte*>(to) + (row * to_pitch),
                    static_cast<const std::byte*>(from) + (row * from_pitch), width);
     }

@@ -1,7 +1,6 @@
 #include "tests/gpu/stand_in/streams.h"
 
 #include <cstdint>
-#include <cstdio>
 #include <deque>
 #include <map>
 #include <memory>
@@ -25,7 +24,6 @@ struct Mark {
 };
 
 std::int64_t host_waits = 0;
-std::int64_t device_waits = 0;  // while the default stream had work
 
 std::map<cudaStream_t, std::shared_ptr<Queue>>& queues() {
   static auto* const kQueues =
@@ -64,10 +62,6 @@ cudaError_t query(const Mark& mark) {
   return ended ? cudaSuccess : cudaErrorNotReady;
 }
 
-[[gnu::destructor]] void report() {
-  if (is_dry()) std::fprintf(stderr, "stand-in: device_waits %ld\n", device_waits);
-}
-
 }  // namespace
 
 void enqueue(cudaStream_t stream, std::function<void()> work) {
@@ -87,23 +81,12 @@ using namespace koila::stand_in;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
   if (flags != cudaStreamNonBlocking) return cudaErrorNotSupported;
   const auto lock = lock_device();
   const auto queue = std::make_shared<Queue>();
   *stream = reinterpret_cast<cudaStream_t>(queue.get());
   queues()[*stream] = queue;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
-  return cudaStreamCreateWithFlags(stream, flags);
-}
-
-cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  const auto lock = lock_device();
-  run_to(mark_of(stream));
-  queues().erase(stream);
   return cudaSuccess;
 }
 
@@ -114,7 +97,6 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaDeviceSynchronize() {
   const auto lock = lock_device();
-  if (!queues().at(nullptr)->waiting.empty()) ++device_waits;
   for (const auto& [stream, queue] : queues()) wait_for(mark_of(stream));
   return cudaSuccess;
 }
