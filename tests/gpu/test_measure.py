@@ -1,0 +1,23 @@
+"""A GPU is rarely at hand, so its check's workloads also run here, small and on the CPU."""
+
+import measure
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _keep_settings():
+    precision, threads = torch.get_float32_matmul_precision(), torch.get_num_threads()
+    torch.set_num_threads(2)  # scratch grows with the threads, and the budgets are small
+    yield
+    torch.set_float32_matmul_precision(precision)
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(("name", "targets"), [("llama", 1), ("resnet", 2)])
+def test_a_workload_is_judged_and_profiled(name, targets, capsys):
+    holds = measure.measure(name, tiny=True)
+    report = capsys.readouterr().out
+    assert holds, report
+    assert report.count("HOLDS") == 2 * targets  # memory, and the gradient
+    assert "koila::matmul" in report or "koila::conv" in report
