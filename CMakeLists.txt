@@ -30,6 +30,10 @@ if(KOILA_COMPILER AND KOILA_ONNX)
   find_package(Protobuf CONFIG REQUIRED)
 endif()
 include(cmake/torch.cmake)
+# PyPI's libtorch.so exports parts of libstdc++, and its std::filesystem::remove_all calls a null
+# pointer. With this, a program finds the real library first.
+set(KOILA_LIBSTDCXX_FIRST "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")
+add_link_options(${KOILA_LIBSTDCXX_FIRST})
 
 add_subdirectory(runtime/plan)
 add_subdirectory(runtime)

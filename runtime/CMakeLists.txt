@@ -15,9 +15,7 @@ target_compile_definitions(koila_runtime PRIVATE
   $<TARGET_PROPERTY:koila_plan,INTERFACE_COMPILE_DEFINITIONS>)
 # LibTorch keeps a pointer to the allocator in this library, so it must never be unloaded.
 target_link_options(koila_runtime PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
-# PyPI's LibTorch exports parts of libstdc++, and some of them crash, as std::filesystem::remove_all
-# does. With this, a program finds the real library first.
-target_link_options(koila_runtime PUBLIC "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")
+target_link_options(koila_runtime INTERFACE ${KOILA_LIBSTDCXX_FIRST})
 set_target_properties(koila_runtime PROPERTIES EXPORT_NAME runtime)
 
 add_subdirectory(distributed)
