@@ -23,6 +23,8 @@ def _stand_in(monkeypatch):
     if STAND_IN:
         library = Path(os.environ["KOILA_BIN"], "../lib/libkoila_stand_in.so").resolve(strict=True)
         monkeypatch.setenv("LD_PRELOAD", str(library))
+        # The stand-in has no virtual memory.
+        monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:False")
 
 
 def test_chunks_agree_with_the_whole_batch(shell):
@@ -39,7 +41,7 @@ class Opaque(nn.Module):
         return torch.linalg.solve(h.T @ h + torch.eye(8), h.T).square().mean()
 
 
-def test_atens_functions_are_measured_and_run(shell):
+def test_atens_functions_run_with_no_restart(shell):
     model, x = Opaque().double(), torch.randn(300, 8).double()
     torch.jit.save(torch.jit.trace(model, x), shell / "model.pt")
     shell.save("in.safetensors", x=x)

@@ -108,7 +108,8 @@ bool computes(const c10::OperatorHandle& function) {
   const bool views = std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
     return result.alias_info() != nullptr && !is_written(result);
   });
-  return schema.name() == "aten::copy_" ||
+  // These two are composite, and on CUDA end in kernels that the CPU lacks.
+  return schema.name() == "aten::copy_" || schema.name() == "aten::convolution" ||
          (schema.name().starts_with("aten::") && !kOthers.contains(schema.name()) && !views &&
           function.hasKernelForDispatchKey(c10::DispatchKey::CUDA));
 }
