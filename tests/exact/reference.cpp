@@ -9,6 +9,7 @@
 
 #include "compiler/ops/operator.h"
 #include "runtime/execute/tensor_types.h"
+#include "tests/exact/attention_reference.h"
 
 namespace koila {
 namespace {
@@ -137,6 +138,7 @@ const std::map<std::string, Tensors (*)(U)>& references() {
              u.x[0].sort(std::optional(true), u.dim(), u.get<bool>("largest"));
          return T{values.narrow(u.dim(), 0, u.size("k")), indices.narrow(u.dim(), 0, u.size("k"))};
        }},
+      {"koila::attention", [](U u) { return attention_reference(u, u.x); }},
       {"koila::avg_pool",
        [](U u) {
          return T{at::avg_pool2d(u.x[0], u.ints("kernel"), u.ints("stride"), u.ints("padding"),

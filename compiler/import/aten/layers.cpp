@@ -106,34 +106,6 @@ R drop(AtenCall& c) {
   return c.op == "dropout" ? y : x * y;
 }
 
-/// Spelled as exporters do, which is the form that passes look for.
-R attention(AtenCall& c) {
-  const Expr query = c.x();
-  const bool grouped = c.flag("enable_gqa");
-  const auto shared = [&](Expr x) {
-    if (!grouped) return x;
-    Shape repeats(x.rank() + 1, 1);
-    repeats[wrap_dim(-3, x.rank() + 1)] = floor_div(query.size(-3), x.size(-3));
-    return flatten(tile(unsqueeze(x, -3), repeats), x.rank() - 3, x.rank() - 1);
-  };
-  const double scale = c.has("scale")
-                           ? c.number("scale")
-                           : 1 / std::sqrt(static_cast<double>(fixed(c.draft, query.size(-1))));
-  Expr scores = matmul(query * scale, transpose(shared(c.tensor("key")), -1, -2));
-  const auto hide = [&](Expr seen) {
-    return where(seen, scalar_like(query, 0),
-                 scalar_like(query, -std::numeric_limits<double>::infinity()));
-  };
-  if (c.flag("is_causal")) scores = scores + hide(le(positions(scores, -1), positions(scores, -2)));
-  const std::optional<Expr> mask = c.optional("attn_mask");
-  if (mask)
-    scores = scores + (mask->dtype() == DType::boolean ? hide(*mask) : cast(*mask, query.dtype()));
-  Expr shares = softmax(scores, -1);
-  if (mask) shares = where(pointwise("isnan", {shares}), scalar_like(query, 0), shares);
-  return matmul(c.draft.dropout(shares, c.number("dropout_p", 0), true).first,
-                shared(c.tensor("value")));
-}
-
 /// The weights of one direction of one layer, which `next` is moved past.
 Recurrence recurrence(AtenCall& c, std::span<const Expr>& next, std::size_t count) {
   using Cell = Recurrence::Cell;
@@ -218,7 +190,6 @@ void add_aten_layers(AtenTable& t) {
     return c.x() * (c.tensor("g") / norm(c.x(), others, 2));
   });
   t.add("dropout feature_dropout native_dropout", drop);
-  t.add("scaled_dot_product_attention", attention);
   t.add("lstm gru rnn_tanh rnn_relu", recurrent);
 }
 
