@@ -10,8 +10,10 @@ namespace koila {
 /// and no updates. Each result is a leaf instead, which a koila::store fills. Gradient leaves start
 /// at zero and are added to.
 ///
-/// With no loss in the graph, a koila::pause gives the outputs' gradients. With no variables there
-/// is no backward part. A parameter that the loss does not depend on gets no gradient, and a note.
+/// With no loss in the graph, a koila::pause gives the outputs' gradients, and says which are
+/// unused. With a loss and any float16 value, the loss's own gradient is a floating Role::seed.
+/// With no variables there is no backward part. A parameter that the loss does not depend on gets
+/// no gradient, and a note.
 Graph differentiate(Graph graph, const std::vector<ValueId>& variables);
 
 }  // namespace koila

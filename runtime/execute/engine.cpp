@@ -1,6 +1,7 @@
 #include "runtime/execute/engine.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
@@ -13,7 +14,7 @@
 #include "runtime/execute/pending.h"
 #include "runtime/execute/profile.h"
 #include "runtime/execute/tensor_types.h"
-#include "runtime/execute/workspaces.h"
+#include "runtime/execute/unused_outputs.h"
 #include "runtime/plan/fail.h"
 #include "runtime/plan/placement.h"
 
@@ -75,8 +76,6 @@ Plan fitted(Plan plan, const RunnerOptions& options, BudgetState& budget, bool b
       borrows ? INT64_MAX
               : budget.ledger().room() - std::max<std::int64_t>(options.reserve_bytes, 0);
   place_weights(plan, machine, room);
-  const PlainModes modes;
-  if (machine.cuda && measure_workspaces(plan, machine, budget)) place_weights(plan, machine, room);
   return plan;
 }
 
@@ -120,7 +119,7 @@ void check_gradients_can_be_added(const NamedTensors& parameters) {
 void add_gradients(const NamedTensors& parameters, const NamedTensors& gradients) {
   for (const auto& [name, gradient] : gradients) {
     const at::Tensor& parameter = parameters.at(name);
-    if (!parameter.requires_grad()) continue;
+    if (!parameter.requires_grad() || !gradient.defined()) continue;
     if (parameter.grad().defined()) {
       parameter.grad().add_(gradient);
     } else {
@@ -138,13 +137,20 @@ void swap_contents(const at::Tensor& a, const at::Tensor& b) {
   x.bitwise_xor_(y);
 }
 
-/// Leaves the earlier state in `updates`.
-void commit_state(const Weights& weights, const NamedTensors& updates) {
+/// Leaves the earlier state in `updates`. It allocates nothing, but a GPU loads each kernel at
+/// first use, which can fail. What has begun to commit must not start again.
+void commit(const Weights& weights, const NamedTensors& gradients,
+            const NamedTensors& updates) try {
+  add_gradients(weights.trained(), gradients);
   for (const auto& [name, update] : updates) {
     const at::Tensor& state = weights.updated().at(name);
     swap_contents(state, update);
     state.unsafeGetTensorImpl()->bump_version();
   }
+} catch (const std::exception& error) {
+  if (!is_out_of_memory(error)) throw;
+  fail("the device ran out of memory after a step had begun to change the gradients and buffers: ",
+       error.what());
 }
 
 void watch_reads(Pending& pending, const Request& request, const Weights& weights,
@@ -211,6 +217,14 @@ void Engine::advance_random_state(const Entry& entry) {
   random_.step = random_.step == INT64_MAX ? 0 : random_.step + 1;
 }
 
+void Engine::set_loss_scale(std::optional<double> scale) {
+  if (scale && !(*scale >= 0x1p-126 && *scale <= 0x1p126)) {
+    fail("a loss scale of ", *scale, " is out of range: it must be positive, and fit float32");
+  }
+  const std::scoped_lock lock(effects_mutex_);
+  loss_scale_ = scale;
+}
+
 std::int64_t Engine::required_bytes(const NamedShapes& shapes) {
   Entry& current = entry();
   const Bindings known = team_ ? team_->even_sizes(current, shapes) : Bindings();
@@ -275,6 +289,7 @@ std::int64_t Engine::attempt(const Request& request, Pending* pending, const Wor
       choice = fitting->choice;
       return Claim{execution->account(), fitting->bytes};
     });
+    std::string cause;
     try {
       // Freed before the lease ends, or the next call in the queue would find less room.
       std::unique_ptr<Execution> running = std::move(execution);
@@ -284,9 +299,10 @@ std::int64_t Engine::attempt(const Request& request, Pending* pending, const Wor
     } catch (const std::exception& error) {
       // A team starts again on all its ranks.
       if (!is_out_of_memory(error) || request.team != nullptr) throw;
+      cause = error.what();
     }
     budget.pool().trim();
-    chooser.retreat(request.key, choice);
+    chooser.retreat(request.key, choice, cause);
   }
 }
 
@@ -294,48 +310,65 @@ Engine::Stepped Engine::step(Entry& entry, const NamedTensors& inputs,
                              const NamedTensors& output_gradients, Profile* profile) {
   const PlainModes modes;
   const auto lock = lock_effects(entry);
-  if (!team_) return take_step(request_for(entry, inputs), output_gradients, profile);
-  Stepped stepped;
-  const std::int64_t restarts =
-      team_->step(entry, inputs, random_state(), [&](const Bindings& known) {
-        stepped = take_step(request_for(entry, inputs, known), output_gradients, profile);
-      });
-  stepped.restarts = restarts;
-  return stepped;
+  const NamedTensors given = with_unused_flags(entry, output_gradients);
+  if (entry.scales_loss()) scale_search_.begin();
+  std::optional<Stepped> stepped;
+  const auto run = [&](const Bindings& known) {
+    stepped = take_step(request_for(entry, inputs, known), given, profile);
+  };
+  while (!stepped) {
+    if (!team_) {
+      run({});
+    } else if (const auto restarts = team_->step(entry, inputs, random_state(), run); stepped) {
+      stepped->restarts = restarts;
+    }
+  }
+  return std::move(*stepped);
 }
 
-Engine::Stepped Engine::take_step(const Request& request, const NamedTensors& output_gradients,
-                                  Profile* profile) {
+std::optional<Engine::Stepped> Engine::take_step(Request request,
+                                                 const NamedTensors& output_gradients,
+                                                 Profile* profile) {
   const Entry& entry = *request.entry;
   check_output_gradients(request, output_gradients);
   if (entry.differentiates()) check_gradients_can_be_added(weights_.trained());
+  at::Tensor unscale;
+  if (entry.scales_loss()) {
+    request.loss_scale = loss_scale_.value_or(scale_search_.scale());
+    unscale = at::scalar_tensor(1 / request.loss_scale, at::kFloat);
+  }
 
   Stepped stepped;
+  bool suits = true;
   stepped.restarts = attempt(request, nullptr, [&](auto& execution, bool /*resumed*/) {
     if (profile != nullptr) profile->events.clear();
     execution->run_forward(request, weights_, profile);
     execution->run_backward(output_gradients, profile);
-    Gradients gradients = execution->take_gradients(weights_, {});
+    Gradients gradients = execution->take_gradients(weights_, unscale);
     const NamedTensors updates = execution->tensors(Role::update);
     hand_over(budget_.state().pool(), gradients.inputs);
+    drop_unreached(entry, output_gradients, gradients);
     stepped.result = execution->hand_over_results();
-    stepped.result.input_gradients = std::move(gradients.inputs);
+    stepped.result.input_gradients = gradients.inputs;
     stepped.planned_peak_bytes = execution->choice().peak_bytes;
+    suits = !entry.scales_loss() || loss_scale_ ||
+            scale_search_.accept(gradients.parameters, gradients.inputs, stepped.result.loss,
+                                 team_ ? &team_->group() : nullptr);
     if (request.team != nullptr) request.team->await_commit();
+    if (!suits) return;
 
-    // Nothing from here on allocates.
-    add_gradients(weights_.trained(), gradients.parameters);
-    commit_state(weights_, updates);
+    commit(weights_, gradients.parameters, updates);
     advance_random_state(entry);
   });
-  return stepped;
+  return suits ? std::optional(std::move(stepped)) : std::nullopt;
 }
 
 Engine::Forwarded Engine::forward(Entry& entry, const NamedTensors& inputs, bool keep) {
   if (team_) fail("a plan for several ranks has no forward(). Call step()");
   const PlainModes modes;
   const auto lock = lock_effects(entry);
-  const Request request = request_for(entry, inputs);
+  Request request = request_for(entry, inputs);
+  request.loss_scale = expected_loss_gradient_;
 
   Forwarded forwarded;
   attempt(request, nullptr, [&](auto& execution, bool /*resumed*/) {
@@ -359,7 +392,7 @@ Engine::Forwarded Engine::forward(Entry& entry, const NamedTensors& inputs, bool
       forwarded.pending->keep(std::move(execution));
       budget_.state().offer(forwarded.pending);
     }
-    commit_state(weights_, updates);
+    commit(weights_, {}, updates);
     advance_random_state(entry);
   });
   return forwarded;
@@ -373,15 +406,24 @@ Gradients Engine::backward(Pending& pending, const NamedTensors& inputs,
   Request request = pending.request();
   request.inputs = inputs;
   request.key.threads = at::get_num_threads();
-  check_output_gradients(request, output_gradients);
+  const Entry& entry = *request.entry;
+  const NamedTensors given = with_unused_flags(entry, output_gradients);
+  check_output_gradients(request, given);
+  const bool scaled = entry.scales_loss() && loss_gradient.defined();
+  if (scaled) {
+    const auto scale = loss_gradient.item<double>();
+    if (scale != request.loss_scale) pending.evict();
+    expected_loss_gradient_ = request.loss_scale = scale;
+  }
 
   Gradients gradients;
   attempt(request, &pending, [&](auto& execution, bool resumed) {
     if (!resumed) execution->run_forward(request, weights_, nullptr);
-    execution->run_backward(output_gradients, nullptr);
-    gradients = execution->take_gradients(weights_, loss_gradient);
+    execution->run_backward(given, nullptr);
+    gradients = execution->take_gradients(weights_, scaled ? at::Tensor() : loss_gradient);
     hand_over(budget_.state().pool(), gradients.inputs);
   });
+  drop_unreached(entry, given, gradients);
   return gradients;
 }
 

@@ -9,6 +9,7 @@
 
 #include "koila/runner.h"
 #include "runtime/execute/execution.h"
+#include "runtime/execute/scale_search.h"
 
 namespace koila {
 
@@ -35,6 +36,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] bool is_training() const { return training_; }
   [[nodiscard]] RandomState random_state() const;
   void set_random_state(const RandomState& state);
+  /// See Runner::set_loss_scale.
+  void set_loss_scale(std::optional<double> scale);
+  [[nodiscard]] bool scales_loss() const { return main_.scales_loss(); }
   std::int64_t required_bytes(const NamedShapes& shapes);
   /// Outputs that stream then lie in nameless files there. Call this before any step.
   void stream_outputs_to(std::string folder) { folders_.outputs = std::move(folder); }
@@ -56,8 +60,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Forwarded forward(Entry& entry, const NamedTensors& inputs, bool keep);
   /// Throws Error if what the forward call read has been changed since.
   static void check_unchanged(const Pending& pending);
-  /// Runs the forward call again first, if what it kept has been evicted or used. `loss_gradient`
-  /// is for a program that holds its loss, and `output_gradients` for one that does not.
+  /// Runs the forward call again first, if what it kept has been evicted or used, or was made for
+  /// another loss scale. `loss_gradient` is for a program that holds its loss, and
+  /// `output_gradients` for one that does not. A gradient that none of them reaches is undefined.
   Gradients backward(Pending& pending, const NamedTensors& inputs, const at::Tensor& loss_gradient,
                      const NamedTensors& output_gradients);
 
@@ -65,7 +70,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   using Work = std::function<void(std::unique_ptr<Execution>& execution, bool resumed)>;
 
   Request request_for(Entry& entry, const NamedTensors& inputs, const Bindings& known = {}) const;
-  Stepped take_step(const Request& request, const NamedTensors& output_gradients, Profile* profile);
+  /// None if the loss scale did not suit the step, which then has changed nothing.
+  std::optional<Stepped> take_step(Request request, const NamedTensors& output_gradients,
+                                   Profile* profile);
   [[nodiscard]] std::unique_lock<std::mutex> lock_effects(const Entry& entry);
   /// Does `work` inside the budget, and again in smaller chunks each time that memory runs out.
   /// Returns how often it did.
@@ -80,7 +87,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::optional<Entry> eval_;
   std::shared_ptr<Team> team_;
   std::atomic<bool> training_ = true;
-  std::mutex effects_mutex_;
+  std::mutex effects_mutex_;  // for the next two as well
+  std::optional<double> loss_scale_;
+  ScaleSearch scale_search_{plan_};
+  /// The last backward call's. A program that holds its loss needs it in the forward call.
+  std::atomic<double> expected_loss_gradient_ = 1;
   mutable std::mutex random_mutex_;
   RandomState random_;
 };

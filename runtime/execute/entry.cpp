@@ -1,5 +1,7 @@
 #include "runtime/execute/entry.h"
 
+#include <algorithm>
+
 #include "runtime/plan/fail.h"
 
 namespace koila {
@@ -43,6 +45,11 @@ const Routine& Entry::routine(std::size_t schedule) {
 
 bool Entry::differentiates() const {
   return !ids(Role::gradient).empty() || !ids(Role::input_gradient).empty();
+}
+
+bool Entry::scales_loss() const {
+  return std::ranges::any_of(ids(Role::seed),
+                             [this](BufferId id) { return is_floating(buffer(id).dtype); });
 }
 
 bool Entry::has_effects() const {

@@ -24,6 +24,8 @@ class Entry {
   /// The loss is the caller's.
   [[nodiscard]] bool pauses() const { return pauses_; }
   [[nodiscard]] bool differentiates() const;
+  /// Its backward part starts from Request::loss_scale, and not from 1.
+  [[nodiscard]] bool scales_loss() const;
   /// A call leaves the runner changed, so calls go one at a time.
   [[nodiscard]] bool has_effects() const;
 

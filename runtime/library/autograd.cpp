@@ -23,6 +23,7 @@ constexpr const char* kRecord = "record";
 struct Record : torch::CustomClassHolder {
   std::shared_ptr<Engine> engine;
   Entry* entry = nullptr;
+  Rethrow rethrow = nullptr;
   std::shared_ptr<Pending> pending;  // null if the program has no gradients
   std::vector<std::string> inputs;
   std::vector<std::string> parameters;
@@ -78,6 +79,16 @@ struct KoilaForward : torch::autograd::Function<KoilaForward> {
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const auto record =
         c10::static_intrusive_pointer_cast<Record>(context->saved_data.at(kRecord).toCapsule());
+    try {
+      return differentiate(record.get(), context, incoming);
+    } catch (const Error&) {
+      record->rethrow(std::current_exception());
+      throw;
+    }
+  }
+
+  static variable_list differentiate(const Record* record, AutogradContext* context,
+                                     const variable_list& incoming) {
     check_differentiable(*record, *context);
 
     variable_list outgoing(record->inputs.size() + record->parameters.size() + 2);
@@ -113,11 +124,13 @@ struct KoilaForward : torch::autograd::Function<KoilaForward> {
 
 }  // namespace
 
-StepResult forward_in_autograd(const std::shared_ptr<Engine>& engine, const NamedTensors& inputs) {
+StepResult forward_in_autograd(const std::shared_ptr<Engine>& engine, const NamedTensors& inputs,
+                               Rethrow from_backward) {
   Entry& entry = engine->entry();
   const auto record = c10::make_intrusive<Record>();
   record->engine = engine;
   record->entry = &entry;
+  record->rethrow = from_backward;
   variable_list operands;
   for (const BufferId id : entry.ids(Role::input)) {
     const std::string& name = record->inputs.emplace_back(entry.buffer(id).name);
@@ -146,6 +159,18 @@ StepResult forward_in_autograd(const std::shared_ptr<Engine>& engine, const Name
   for (auto& [name, output] : result.outputs) output = *next++;
   if (result.loss.defined()) result.loss = *next;
   return std::move(result);
+}
+
+void refuse_hooks(const NamedTensors& parameters) {
+  for (const auto& [name, parameter] : parameters) {
+    const auto* meta = torch::autograd::impl::get_autograd_meta(parameter);
+    if (meta == nullptr || !meta->cpp_hooks_list_) continue;
+    // A hook that has been removed leaves an empty function.
+    if (std::ranges::any_of(*meta->cpp_hooks_list_, [](const auto& hook) { return !!hook; })) {
+      fail("'", name, "' has a hook, which step() cannot call. Call forward(), and backward() on ",
+           "its loss");
+    }
+  }
 }
 
 }  // namespace koila

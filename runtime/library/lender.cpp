@@ -31,11 +31,13 @@ Borrower Lender::lend(Plan plan, const NamedTensors& tensors, const WeightSource
     if (found == tensors.end()) continue;
     const at::Tensor& tensor = found->second;
     const std::int64_t bytes = charged_bytes(static_cast<std::int64_t>(tensor.nbytes()), cuda);
+    const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+    const Identity identity(base.unsafeGetTensorImpl(), tensor.storage_offset());
     if (is_weight(buffer.role)) {
       borrowed.insert(*found);
-      keys.emplace_back(tensor.unsafeGetTensorImpl(), bytes, 0);
+      keys.emplace_back(identity, bytes, 0);
     } else if (buffer.role == Role::gradient) {
-      trained.emplace_back(tensor.unsafeGetTensorImpl(), bytes, 0);
+      trained.emplace_back(identity, bytes, 0);
       trained_bytes += bytes;
     }
   }

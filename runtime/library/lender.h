@@ -8,6 +8,7 @@
 #include <mutex>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "koila/runner.h"
@@ -38,8 +39,10 @@ class Lender {
   Borrower lend(Plan plan, const NamedTensors& tensors, const WeightSource& rest);
 
  private:
-  /// A tensor, its bytes, and which copy this is: the tensor itself, or one of the optimiser's.
-  using Key = std::tuple<const c10::TensorImpl*, std::int64_t, std::int64_t>;
+  /// A tensor, or the base and offset of a view, since each runner may have a view of its own.
+  using Identity = std::pair<const c10::TensorImpl*, std::int64_t>;
+  /// With its bytes, and which copy this is: the tensor itself, or one of the optimiser's.
+  using Key = std::tuple<Identity, std::int64_t, std::int64_t>;
 
   std::vector<std::shared_ptr<Charge>> charge(const std::vector<Key>& keys, const Plan& plan);
 

@@ -52,12 +52,16 @@ StepResult Runner::step(const NamedTensors& inputs) {
          " has no loss, so step() cannot train it. Call forward(), and backward() on your own "
          "loss, or compile it with --loss");
   }
+  if (entry.differentiates()) refuse_hooks(engine_->weights().trained());
   return trim_outputs(engine_->step(entry, inputs).result);
 }
 
 StepResult Runner::forward(const NamedTensors& inputs) {
   return trim_outputs(forward_in_autograd(engine_, inputs));
 }
+
+bool Runner::scales_loss() const { return engine_->scales_loss(); }
+void Runner::set_loss_scale(std::optional<double> scale) { engine_->set_loss_scale(scale); }
 
 std::vector<at::Tensor> Runner::parameters() const {
   std::vector<at::Tensor> tensors;

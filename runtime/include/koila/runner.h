@@ -37,8 +37,9 @@ struct RunnerOptions {
 struct StepResult {
   at::Tensor loss;  // undefined if the plan has none
   NamedTensors outputs;
-  NamedTensors input_gradients;  // from step(), for the inputs that --grad-input named
-  std::int64_t chunks = 0;       // the loop iterations that the call took
+  /// From step(), for the inputs that --grad-input named. Undefined if the loss ignores one.
+  NamedTensors input_gradients;
+  std::int64_t chunks = 0;  // the loop iterations that the call took
 
   /// The only output. Throws Error if there are several, or none.
   [[nodiscard]] at::Tensor output() const;
@@ -73,7 +74,14 @@ class Runner {
 
   /// Runs forward. The results belong to autograd, so backward() on them, or on a loss of the
   /// caller's own, reaches the parameters and the inputs. Several calls may be outstanding.
+  /// What only unused outputs depend on gets no gradient.
   StepResult forward(const NamedTensors& inputs);
+
+  /// Whether the plan holds its loss and computes in float16, where small gradients would vanish.
+  [[nodiscard]] bool scales_loss() const;
+  /// step() then differentiates `scale` times the loss, and divides the gradients by it. They are
+  /// not finite if it was too large. With none, the default, step() finds a scale that suits it.
+  void set_loss_scale(std::optional<double> scale);
 
   /// The weights that train, for a torch::optim optimiser.
   [[nodiscard]] std::vector<at::Tensor> parameters() const;

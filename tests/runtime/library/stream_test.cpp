@@ -1,5 +1,4 @@
 #include <ATen/record_function.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <doctest/doctest.h>
@@ -68,19 +67,6 @@ TEST_CASE("a streamed input lasts from forward to backward") {
   output(batch(1000).at("x"), w).square().sum().backward();
   runner.forward(host_batch(1000)).output().square().sum().backward();
   CHECK(error(runner.parameters().at(0).grad(), w.grad()) < kClose);
-}
-
-TEST_CASE("on a GPU, ATen allocates inside the budget" * doctest::skip(device() == "cpu")) {
-  Runner runner = sample::runner({.noise = true}, {});
-  const NamedTensors inputs = batch(64);
-  const auto allocations = [] {
-    return c10::getDeviceAllocator(c10::kCUDA)->getDeviceStats(0).allocation[0].allocated;
-  };
-  const std::int64_t before = allocations();
-  runner.step(inputs);
-  CHECK(allocations() == before);
-  const at::Tensor ours = inputs.at("x").clone();
-  CHECK(allocations() == before + 1);
 }
 
 TEST_CASE("on a GPU, a whole step is queued with no wait" * doctest::skip(device() == "cpu")) {

@@ -1,0 +1,41 @@
+#include "runtime/execute/unused_outputs.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+
+#include "runtime/plan/unused_outputs.h"
+
+namespace koila {
+namespace {
+
+bool is_used(const NamedTensors& output_gradients, const std::string& output) {
+  const auto found = output_gradients.find(output);
+  return found != output_gradients.end() && found->second.defined();
+}
+
+}  // namespace
+
+NamedTensors with_unused_flags(const Entry& entry, NamedTensors output_gradients) {
+  std::vector<BufferId> ids = entry.ids(Role::output_gradient);
+  if (ids.empty() || entry.buffer(ids.back()).name != kUnusedOutputs) return output_gradients;
+  ids.pop_back();
+  const at::Tensor flags = at::empty({std::ssize(ids)}, at::kBool);
+  std::ranges::transform(ids, flags.mutable_data_ptr<bool>(), [&](BufferId id) {
+    return !is_used(output_gradients, entry.buffer(id).name);
+  });
+  output_gradients[std::string(kUnusedOutputs)] = flags;
+  return output_gradients;
+}
+
+void drop_unreached(const Entry& entry, const NamedTensors& output_gradients,
+                    Gradients& gradients) {
+  const auto used = [&](const std::string& output) { return is_used(output_gradients, output); };
+  for (const Buffer& buffer : entry.program().buffers) {
+    if (buffer.role != Role::gradient && buffer.role != Role::input_gradient) continue;
+    if (reached_by(buffer).empty() || std::ranges::any_of(reached_by(buffer), used)) continue;
+    (buffer.role == Role::gradient ? gradients.parameters : gradients.inputs)[buffer.name].reset();
+  }
+}
+
+}  // namespace koila
