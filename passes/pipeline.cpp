@@ -3,9 +3,11 @@
 #include <algorithm>
 
 #include "compiler/ir/verify.h"
+#include "compiler/ops/custom_gradient.h"
 #include "passes/borders.h"
 #include "passes/differentiate.h"
 #include "passes/distribute.h"
+#include "passes/fuse_attention.h"
 #include "passes/pin.h"
 #include "passes/planner/program.h"
 #include "passes/precision.h"
@@ -48,11 +50,12 @@ const std::vector<Pass>& passes() {
            graph = mix_precision(std::move(graph), *narrow);
          return graph;
        }},
+      {"attention", optional_pass<fuse_attention>},
       {"differentiate",
        [](Graph graph, const PlanOptions& options, bool is_eval) {
          const auto variables =
              is_eval ? std::vector<ValueId>{} : choose_variables(graph, options.objective);
-         return differentiate(std::move(graph), variables);
+         return remove_dead(drop_custom_gradients(differentiate(std::move(graph), variables)));
        }},
       {"simplify-step", optional_pass<simplify>},
       {"distribute",

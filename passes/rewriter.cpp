@@ -82,15 +82,24 @@ bool Rewriter::pass(const Rule& rule) {
   return changed;
 }
 
-std::optional<Node> Rewriter::made_by(Expr x, std::string_view op) {
+const Node* Rewriter::find_producer(Expr x) {
   producers_.resize(graph_.types.size());
   for (; indexed_ < graph_.nodes.size(); ++indexed_) {
     for (const ValueId result : graph_.nodes[indexed_].results)
       producers_[index(result)] = indexed_;
   }
   const auto position = producers_[index(x.id)];
-  if (!position || graph_.nodes[*position].op->name != op) return std::nullopt;
-  return graph_.nodes[*position];
+  return position ? &graph_.nodes[*position] : nullptr;
+}
+
+std::optional<Node> Rewriter::producer(Expr x) {
+  const Node* node = find_producer(x);
+  return node != nullptr ? std::optional(*node) : std::nullopt;
+}
+
+std::optional<Node> Rewriter::made_by(Expr x, std::string_view op) {
+  const Node* node = find_producer(x);
+  return node != nullptr && node->op->name == op ? std::optional(*node) : std::nullopt;
 }
 
 std::optional<double> Rewriter::number(Expr x) {

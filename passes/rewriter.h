@@ -23,7 +23,9 @@ class Rewriter {
   Expr operand(const Node& node, std::size_t i) { return builder_[node.operands[i]]; }
   Expr result(const Node& node) { return builder_[node.results[0]]; }
 
-  /// A copy of the node that makes x, if it is this operator.
+  /// A copy of the node that makes x; none for a leaf.
+  std::optional<Node> producer(Expr x);
+  /// The same, if it is this operator.
   std::optional<Node> made_by(Expr x, std::string_view op);
   /// The number in every element of x, if it is known.
   std::optional<double> number(Expr x);
@@ -33,6 +35,7 @@ class Rewriter {
  private:
   explicit Rewriter(Graph& graph) : graph_(graph), builder_(graph) {}
   bool pass(const Rule& rule);
+  const Node* find_producer(Expr x);
 
   Graph& graph_;
   Builder builder_;

@@ -1,5 +1,6 @@
 #include "compiler/ops/operator.h"
 
+#include "compiler/ops/attention.h"
 #include "compiler/ops/collectives.h"
 #include "compiler/ops/families.h"
 #include "runtime/plan/arithmetic.h"
@@ -9,6 +10,7 @@ namespace koila {
 const OperatorTable& operators() {
   static const OperatorTable table = [] {
     OperatorTable all;
+    define_attention(all);
     define_collectives(all);
     define_convolutions(all);
     define_effects(all);

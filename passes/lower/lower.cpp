@@ -56,6 +56,24 @@ View whole_buffer(std::size_t id, const Shape& shape) {
   return {static_cast<BufferId>(id), 0, shape, dense_strides(shape, row_major(shape.size()))};
 }
 
+/// One node for `first` and the later ones that differ from it only in what they make.
+Node join_siblings(const Values& values, const Node& first, std::set<const Node*>& joined) {
+  Node together = first;
+  auto& all = std::get<Shape>(together.attributes.at("of"));
+  for (const std::size_t position : values.readers(first.operands[0])) {
+    const Node& other = values.graph().nodes[position];
+    if (&other <= &first || other.op != first.op || other.operands != first.operands) continue;
+    Attributes attributes = other.attributes;
+    const Size of = std::get<Shape>(attributes.at("of")).at(0);
+    attributes["of"] = first.attributes.at("of");
+    if (attributes != first.attributes || std::ranges::count(all, of) > 0) continue;
+    all.push_back(of);
+    together.results.push_back(other.results[0]);
+    joined.insert(&other);
+  }
+  return together;
+}
+
 class ScheduleLowering {
  public:
   explicit ScheduleLowering(const Graph& graph)
@@ -82,8 +100,10 @@ class ScheduleLowering {
  private:
   void lower_block(Values& values, Block& block) {
     Fuser fuser(values);
+    std::set<const Node*> joined;
     values.make_ready = [&](ValueId id) { fuser.flush(id); };
     for (const Node& node : values.graph().nodes) {
+      if (joined.contains(&node)) continue;
       if (node.op->is_free() || node.op->builtin == Builtin::empty) continue;
       if (Fuser::takes(node)) {
         fuser.add(node);
@@ -98,6 +118,10 @@ class ScheduleLowering {
           values.set(node.results[i],
                      whole_buffer(graph_.leaves.size() + i, graph_.type(node.results[i]).shape));
         }
+      } else if (node.op->joins) {
+        const Node together = join_siblings(values, node, joined);
+        NodeLowering lowering(values, together);
+        node.op->lower(lowering);
       } else {
         NodeLowering lowering(values, node);
         node.op->lower(lowering);

@@ -29,6 +29,9 @@ class Values {
   std::function<void(ValueId)> make_ready;
 
   [[nodiscard]] const Graph& graph() const { return graph_; }
+  [[nodiscard]] const std::vector<std::size_t>& readers(ValueId id) const {
+    return readers_[index(id)];
+  }
   [[nodiscard]] std::size_t reader_count(ValueId id) const { return readers_[index(id)].size(); }
   [[nodiscard]] std::optional<Scalar> literal(ValueId id) const;
   /// True for a store whose work its value's kernel has done.

@@ -269,7 +269,8 @@ class SweepEmitter {
         {}, parts, slicer_.owned_start(split.part, size), slicer_.owned_length(split.part, size)};
     for (const ValueId id : source.results) {
       Type type = flow_.graph().type(id);
-      if (source.op->combiner == Sink::sum) type.dtype = accumulator_type(type.dtype);
+      if (source.op->combiner == Sink::sum || source.op->merges_wide)
+        type.dtype = accumulator_type(type.dtype);
       const Expr total =
           make_empty(outer_, type, concat(type.shape, " is a total over all chunks"));
       kept_.emplace_back(id, total);

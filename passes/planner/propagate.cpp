@@ -72,7 +72,8 @@ class Propagation {
   /// Of the splits that its sliced operands suggest, takes the one that keeps most bytes in chunks.
   void follow_operands(NodeIndex n) {
     if (!is_open(n)) return;
-    const auto& operands = flow_.node(n).operands;
+    const Node& node = flow_.node(n);
+    const auto& operands = node.operands;
     std::optional<Split> best;
     std::pair<std::size_t, std::int64_t> rank;  // the least wins
     for (std::size_t i = 0; i < operands.size(); ++i) {
@@ -85,6 +86,11 @@ class Propagation {
       std::pair<std::size_t, std::int64_t> own{have->seed, 0};
       for (std::size_t j = 0; j < operands.size(); ++j) {
         if (arrives_sliced(n, j, *split)) own.second -= flow_.bytes(flow_.root(operands[j]));
+      }
+      // Merging by a rule costs more than adding, so results that need none count too.
+      for (std::size_t j = 0; node.op->merge && j < node.results.size(); ++j) {
+        if (cut_by(flow_.factors(n), flow_.factors(n).results[j], *split))
+          own.second -= flow_.bytes(node.results[j]);
       }
       if (!best || own < rank) std::tie(best, rank) = std::pair(split, own);
     }

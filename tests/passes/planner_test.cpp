@@ -180,11 +180,12 @@ TEST_CASE("where one sample is too large, sweeps nest") {
     %t = aten::permute(%x) {dims=[0, 2, 1]}
     %scores = aten::matmul(%x, %t)
     %p = aten::softmax(%scores) {dim=2, zero_nan=false}
-    %y = aten::matmul(%p, %x)
+    %q = aten::mul(%p, %p)
+    %y = aten::matmul(%q, %x)
     output "y" = %y)");
   const Plan plan = plan_of(graph, {.objective = {.inference = true}, .budget_bytes = 2 << 20});
   CHECK(calls_of(plan.main.schedules[choose(setting_of(plan), 2 << 20).schedule].body) ==
-        "[[matmul softmax matmul]]");
+        "[[matmul softmax map matmul]]");
 }
 
 }  // namespace

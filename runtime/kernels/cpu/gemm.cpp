@@ -51,14 +51,22 @@ Matrix moved(Matrix matrix, std::int64_t offset, std::int64_t row, std::int64_t 
 
 }  // namespace
 
-bool float_multiply(const Product& product) {
+void thread_multiply(const Gemm& gemm) {
 #ifdef __x86_64__
+  if (instruction_set() == InstructionSet::avx512) {
+    return Copies<GemmBlocks<16, 4>::run>::avx512(gemm);
+  }
+  if (instruction_set() == InstructionSet::avx2) {
+    return Copies<GemmBlocks<8, 2>::run>::avx2(gemm);
+  }
+#endif
+  GemmBlocks<4, 2>::run(gemm);
+}
+
+bool float_multiply(const Product& product) {
   if (product.a.dtype != DType::f32 || instruction_set() == InstructionSet::baseline) {
     return false;
   }
-  const auto run = instruction_set() == InstructionSet::avx512
-                       ? &Copies<GemmBlocks<16, 4>::run>::avx512
-                       : &Copies<GemmBlocks<8, 2>::run>::avx2;
   const int threads = product_threads(product);
   const Part part = best_part(product, batch_shares(product) > 1 ? 1 : threads);
   const std::int64_t down = pieces(product.m, part.rows);
@@ -75,7 +83,8 @@ bool float_multiply(const Product& product) {
                 const auto offsets = offsets_at(product.batch, task / (down * across));
                 const std::int64_t row = task / across % down * part.rows;
                 const std::int64_t column = task % across * part.columns;
-                run({.out = moved(product.out, offsets[0], row, column),
+                thread_multiply(
+                    {.out = moved(product.out, offsets[0], row, column),
                      .a = moved(product.a, offsets[1], row, 0),
                      .b = moved(product.b, offsets[2], 0, column),
                      .m = std::min(part.rows, product.m - row),
@@ -90,9 +99,6 @@ bool float_multiply(const Product& product) {
               }
             });
   return true;
-#else
-  return false;
-#endif
 }
 
 }  // namespace koila::cpu

@@ -27,6 +27,9 @@ struct Gemm {
   float* packed = nullptr;
 };
 
+/// Runs it on this thread, with the best instruction set. No size may be 0.
+void thread_multiply(const Gemm& gemm);
+
 constexpr int kGemmRows = 6;
 
 inline float* element(const Matrix& matrix, std::int64_t row, std::int64_t column) {

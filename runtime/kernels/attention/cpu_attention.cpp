@@ -1,0 +1,428 @@
+#include "runtime/kernels/attention/cpu_attention.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cfloat>
+#include <cmath>
+#include <numeric>
+
+#include "runtime/kernels/cpu/gemm_blocks.h"
+#include "runtime/kernels/cpu/host.h"
+#include "runtime/kernels/cpu/vectorised.h"
+#include "runtime/plan/attention_scratch.h"
+#include "runtime/plan/float_math.h"
+
+namespace koila::attention {
+namespace {
+
+using Index = std::int64_t;
+
+/// A tile's rows are padded to whole vectors, with hidden scores.
+constexpr Index kLanes = 16;
+
+Index pieces(Index size, Index piece) { return (size + piece - 1) / piece; }
+Index rounded_up(Index size, Index unit) { return pieces(size, unit) * unit; }
+
+// Loops over one row, each compiled for every instruction set.
+
+void scale_row(float* to, const float* from, Index count, float factor) {
+#pragma omp simd
+  for (Index j = 0; j < count; ++j) to[j] = from[j] * factor;
+}
+
+void add_row(float* to, const float* from, Index count, float factor) {
+#pragma omp simd
+  for (Index j = 0; j < count; ++j) to[j] += from[j] * factor;
+}
+
+void add_bias(float* scores, const float* bias, Index count) {
+#pragma omp simd
+  for (Index j = 0; j < count; ++j)
+    scores[j] = bias[j] == -HUGE_VALF ? -HUGE_VALF : scores[j] + bias[j];
+}
+
+void apply_gate(float* row, const std::uint8_t* gate, Index count) {
+#pragma omp simd
+  for (Index j = 0; j < count; ++j) row[j] = gate[j] != 0 ? row[j] : 0.0F;
+}
+
+bool all_below(const float* row, Index count, float bound) {
+  int others = 0;
+#pragma omp simd reduction(| : others)
+  for (Index j = 0; j < count; ++j) others |= static_cast<int>(!(row[j] < bound));
+  return others == 0;
+}
+
+/// Turns scores into exponentials below the highest so far, and scales what is summed to match.
+/// A NaN need not win the maximum, since it reaches the sum.
+void exponentiate(float* scores, Index count, float* statistics, float* total, Index width) {
+  float peak = statistics[0];
+#pragma omp simd reduction(max : peak)
+  for (Index j = 0; j < count; ++j) peak = scores[j] > peak ? scores[j] : peak;
+  const float shift = peak == -HUGE_VALF ? 0.0F : peak;
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (Index j = 0; j < count; ++j) sum += scores[j] = float_math::exp(scores[j] - shift);
+  if (peak != statistics[0]) {
+    const float shrink = float_math::exp(statistics[0] - shift);
+    statistics[1] *= shrink;
+    scale_row(total, total, width, shrink);
+  }
+  statistics[0] = peak;
+  statistics[1] += sum;
+}
+
+void normalise(float* scores, Index count, const float* statistics) {
+  const float shift = statistics[1] == 0 ? 0.0F : statistics[0];
+  const float factor = statistics[1] == 0 ? 0.0F : 1 / statistics[1];
+#pragma omp simd
+  for (Index j = 0; j < count; ++j) scores[j] = float_math::exp(scores[j] - shift) * factor;
+}
+
+/// From the weights' gradients to the scores'. `mean` is the former's, under the weights.
+void differentiate_softmax(float* slopes, const float* weights, Index count, float mean) {
+#pragma omp simd
+  for (Index j = 0; j < count; ++j) slopes[j] = weights[j] * (slopes[j] - mean);
+}
+
+float dot(const float* a, const float* b, Index count) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (Index j = 0; j < count; ++j) sum += a[j] * b[j];
+  return sum;
+}
+
+template <auto Function, class... Arguments>
+auto fast(Arguments... arguments) {
+  static const auto kCopy = cpu::vectorised<Function>();
+  return kCopy(arguments...);
+}
+
+/// One head of queries.
+struct Head {
+  Index sample = 0;
+  Index head = 0;
+  Index member = 0;  // of the group
+};
+
+template <class T = float>
+T* row_of(const Array& array, const Head& at, Index row) {
+  return static_cast<T*>(array.data) + (at.sample * array.strides[0]) +
+         (at.head * array.strides[1]) + (at.member * array.strides[2]) + (row * array.strides[3]);
+}
+
+Matrix matrix_of(const Array& array, const Head& at, Index row, bool transposed = false) {
+  return {row_of(array, at, row), DType::f32, transposed, array.strides[3]};
+}
+
+/// How a call is cut into tiles, and shared among threads.
+struct Tiling {
+  Tiling(const Arrays& arrays, bool backward)
+      : heads(arrays.query.sizes[0] * arrays.query.sizes[1]),
+        group(arrays.query.sizes[2]),
+        queries(arrays.query.sizes[3]),
+        keys(arrays.key.sizes[3]),
+        key_width(arrays.key.sizes[4]),
+        value_width(arrays.value.sizes[4]) {
+    const Index work = heads * group * queries * keys * (key_width + value_width);
+    threads = static_cast<int>(std::clamp<Index>(work / kProductGrain, 1, cpu::thread_count()));
+    if (heads < 4 * threads) parts = threads / std::gcd(heads, threads);
+    const auto even = [&](Index size, Index most, Index unit, Index multiple) {
+      return rounded_up(pieces(size, rounded_up(pieces(size, most), multiple)), unit);
+    };
+    rows = std::min(queries, even(queries, kTileQueries, cpu::kGemmRows, parts));
+    columns = even(keys, kTileKeys, kLanes, backward ? parts : 1);
+    side = std::min(std::max({rows, columns, key_width, value_width}), kTileKeys);
+    // As attention_scratch.h plans it.
+    room = rounded_up(
+        packed() + ((backward ? 2 : 1) * rows * (columns + key_width + value_width + 1)), kLanes);
+  }
+
+  [[nodiscard]] Index packed() const { return side * (rounded_up(side, kGemmPanel) + kGemmBand); }
+  [[nodiscard]] Index bands() const { return pieces(queries, rows); }
+  [[nodiscard]] Range band(Index number) const {
+    return {number * rows, std::min((number + 1) * rows, queries)};
+  }
+
+  Index heads;  // of keys, in all samples
+  Index group;
+  Index queries;
+  Index keys;
+  Index key_width;
+  Index value_width;
+  int threads = 1;
+  Index parts = 1;  // how many threads share a head of keys
+  Index rows = 0;
+  Index columns = 0;
+  Index side = 0;  // of a product's packed block
+  Index room = 0;  // floats for each thread
+};
+
+/// One thread's work on one band of queries.
+class Band {
+ public:
+  Band(const Arrays& arrays, const KeyRanges& ranges, const Tiling& tiling, float* room,
+       const Head& at, Range queries)
+      : arrays_(arrays),
+        ranges_(ranges),
+        tiling_(tiling),
+        at_(at),
+        queries_(queries),
+        seen_(ranges.of(at.sample, queries)),
+        packed_(room),
+        free_(room + tiling.packed()),
+        scores_(take(tiling.columns)),
+        scaled_(take(tiling.key_width)) {
+    for_rows([&](Index i, Index query) {
+      fast<scale_row>(row(scaled_, i), row_of(arrays.query, at, query), tiling.key_width,
+                      arrays.scale);
+    });
+  }
+
+  void forward(bool zero_masked) {
+    const Index width = tiling_.value_width;
+    const Matrix totals = take(width);
+    std::fill_n(row(totals, 0), queries_.size() * width, 0.0F);
+    for_rows([&](Index, Index query) {
+      statistics(query)[0] = -HUGE_VALF;
+      statistics(query)[1] = 0;
+    });
+    for (Index first = seen_.first; first < seen_.last; first += tiling_.columns) {
+      const Range keys{first, std::min(first + tiling_.columns, seen_.last)};
+      if (is_hidden(keys)) continue;
+      score(keys, [&](Index i, Index query, Index padded) {
+        fast<exponentiate>(row(scores_, i), padded, statistics(query), row(totals, i), width);
+      });
+      multiply(totals, scores_, matrix_of(arrays_.value, at_, first),
+               {queries_.size(), width, keys.size()}, true);
+    }
+    for_rows([&](Index i, Index query) {
+      const float sum = statistics(query)[1];
+      float* out = row_of(arrays_.out, at_, query);
+      if (sum == 0) {
+        std::fill_n(out, width, zero_masked ? 0.0F : NAN);
+      } else {
+        fast<scale_row>(out, row(totals, i), width, 1 / sum);
+      }
+    });
+  }
+
+  /// For the columns of tiles whose numbers are `part`, modulo the number of parts.
+  void backward(const Array& out_gradient, const std::array<std::optional<Array>, 4>& gradients,
+                Index part) {
+    const auto& [by_query, by_key, by_value, by_bias] = gradients;
+    const Index rows = queries_.size();
+    const Index width = tiling_.value_width;
+    const Matrix slopes = take(tiling_.columns);
+    const Matrix given = take(width);
+    const Matrix totals = take(tiling_.key_width);
+    float* means = row(take(1), 0);
+    std::fill_n(row(totals, 0), rows * tiling_.key_width, 0.0F);
+    for_rows([&](Index i, Index query) {
+      // A query that sees no key adds nothing, though its row may hold NaN.
+      const bool sees = statistics(query)[1] != 0;
+      std::copy_n(row_of(out_gradient, at_, query), width, row(given, i));
+      if (!sees) std::fill_n(row(given, i), width, 0.0F);
+      means[i] = sees ? fast<dot>(row(given, i), row_of(arrays_.out, at_, query), width) : 0;
+    });
+    for (Index column = part; column * tiling_.columns < seen_.last; column += tiling_.parts) {
+      const Range keys{std::max(column * tiling_.columns, seen_.first),
+                       std::min((column + 1) * tiling_.columns, seen_.last)};
+      if (keys.size() <= 0 || is_hidden(keys)) continue;
+      score(keys, [&](Index i, Index query, Index padded) {
+        fast<normalise>(row(scores_, i), padded, statistics(query));
+      });
+      if (by_value) {
+        multiply(matrix_of(*by_value, at_, keys.first), turned(scores_), given,
+                 {keys.size(), width, rows}, true);
+      }
+      if (!by_query && !by_key && !by_bias) continue;
+      multiply(slopes, given, matrix_of(arrays_.value, at_, keys.first, true),
+               {rows, keys.size(), width}, false);
+      for_rows([&](Index i, Index query) {
+        float* own = row(slopes, i);
+        fast<differentiate_softmax>(own, row(scores_, i), keys.size(), means[i]);
+        if (gradients[3])
+          fast<add_row>(row_of(*gradients[3], at_, query) + keys.first, own, keys.size(), 1.0F);
+        if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
+      });
+      if (by_key) {
+        multiply(matrix_of(*by_key, at_, keys.first), turned(slopes), scaled_,
+                 {keys.size(), tiling_.key_width, rows}, true);
+      }
+      if (by_query) {
+        multiply(totals, slopes, matrix_of(arrays_.key, at_, keys.first),
+                 {rows, tiling_.key_width, keys.size()}, true);
+      }
+    }
+    if (!by_query) return;
+    for_rows([&](Index i, Index query) {
+      fast<add_row>(row_of(*gradients[0], at_, query), row(totals, i), tiling_.key_width,
+                    arrays_.scale);
+    });
+  }
+
+ private:
+  static float* row(const Matrix& matrix, Index i) { return cpu::element(matrix, i, 0); }
+  static Matrix turned(Matrix matrix) {
+    matrix.transposed = true;
+    return matrix;
+  }
+
+  Matrix take(Index width) {
+    return {std::exchange(free_, free_ + (tiling_.rows * width)), DType::f32, false, width};
+  }
+
+  template <class Visit>
+  void for_rows(const Visit& visit) const {
+    for (Index i = 0; i < queries_.size(); ++i) visit(i, queries_.first + i);
+  }
+
+  [[nodiscard]] float* statistics(Index query) const {
+    return row_of(arrays_.statistics, at_, query);
+  }
+  [[nodiscard]] const std::uint8_t* gate(Index query) const {
+    return row_of<std::uint8_t>(*arrays_.gate, at_, query);
+  }
+
+  /// `sizes` are m, n and k.
+  void multiply(const Matrix& out, const Matrix& a, const Matrix& b, std::array<Index, 3> sizes,
+                bool accumulate) const {
+    cpu::thread_multiply({.out = out,
+                          .a = a,
+                          .b = b,
+                          .m = sizes[0],
+                          .n = sizes[1],
+                          .k = sizes[2],
+                          .accumulate = accumulate,
+                          .block_depth = tiling_.side,
+                          .block_width = rounded_up(tiling_.side, kGemmPanel),
+                          .packed = packed_});
+  }
+
+  /// True if the masks leave none of these keys a share for any of the band's queries.
+  [[nodiscard]] bool is_hidden(Range keys) const {
+    const auto hides = [&](const Limit& limit) {
+      Index most = INT64_MIN;
+      for_rows([&](Index, Index query) {
+        most = std::max(most, entry(limit.queries, at_.sample, query));
+      });
+      for (Index j = keys.first; j < keys.last; ++j) {
+        if (entry(limit.keys, at_.sample, j) <= most) return false;
+      }
+      return true;
+    };
+    if (ranges_.has_holes() && std::ranges::any_of(arrays_.limits, hides)) return true;
+    for (Index query = queries_.first; arrays_.bias && query < queries_.last; ++query) {
+      // Models also mask with the lowest finite number, which hides a key beside any ordinary one.
+      const float bound = statistics(query)[0] > -1e20F ? -1e30F : -FLT_MAX;
+      if (!fast<all_below>(row_of(*arrays_.bias, at_, query) + keys.first, keys.size(), bound))
+        return false;
+    }
+    return arrays_.bias.has_value();
+  }
+
+  /// Fills the tile, and hands on each row with its padded length.
+  template <class Visit>
+  void score(Range keys, const Visit& visit) const {
+    multiply(scores_, scaled_, matrix_of(arrays_.key, at_, keys.first, true),
+             {queries_.size(), keys.size(), tiling_.key_width}, false);
+    const Index padded = rounded_up(keys.size(), kLanes);
+    for_rows([&](Index i, Index query) {
+      float* own = row(scores_, i);
+      if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
+      if (arrays_.bias)
+        fast<add_bias>(own, row_of(*arrays_.bias, at_, query) + keys.first, keys.size());
+      for (std::size_t n = 0; ranges_.has_holes() && n < arrays_.limits.size(); ++n) {
+        const Limit& limit = arrays_.limits[n];
+        const Index most = entry(limit.queries, at_.sample, query);
+        for (Index j = 0; j < keys.size(); ++j)
+          own[j] = entry(limit.keys, at_.sample, keys.first + j) <= most ? own[j] : -HUGE_VALF;
+      }
+      const Range seen = ranges_.of(at_.sample, query);
+      const auto place = [&](Index key) {
+        return own + (std::clamp(key, keys.first, keys.last) - keys.first);
+      };
+      std::fill(own, place(seen.first), -HUGE_VALF);
+      std::fill(place(seen.last), own + padded, -HUGE_VALF);
+      visit(i, query, padded);
+    });
+  }
+
+  const Arrays& arrays_;
+  const KeyRanges& ranges_;
+  const Tiling& tiling_;
+  Head at_;
+  Range queries_;
+  Range seen_;
+  float* packed_;
+  float* free_;
+  Matrix scores_;
+  Matrix scaled_;  // the queries
+};
+
+/// One call's tiles and threads.
+class Work {
+ public:
+  Work(const Arrays& arrays, bool backward)
+      : arrays_(arrays),
+        tiling_(arrays, backward),
+        ranges_(arrays.limits, arrays.query.sizes[0], tiling_.queries, tiling_.keys),
+        scratch_(cpu::allocate(4 * tiling_.room * tiling_.threads)) {}
+
+  [[nodiscard]] const Tiling& tiling() const { return tiling_; }
+  /// A head of keys has this many bands, over its whole group.
+  [[nodiscard]] Index bands() const { return tiling_.group * tiling_.bands(); }
+
+  [[nodiscard]] Band band(int thread, Index head, Index number) const {
+    const Index heads = arrays_.query.sizes[1];
+    return {arrays_,
+            ranges_,
+            tiling_,
+            static_cast<float*>(scratch_.get()) + (thread * tiling_.room),
+            {head / heads, head % heads, number / tiling_.bands()},
+            tiling_.band(number % tiling_.bands())};
+  }
+
+  /// Masks make tasks uneven, so threads take them as they finish. No two write the same place, so
+  /// the result does not depend on which thread takes which.
+  template <class Task>
+  void run(Index count, const Task& task) const {
+    std::atomic<Index> next = 0;
+    cpu::share_out(tiling_.threads, tiling_.threads, [&](int thread, Index, Index) {
+      for (Index number = next++; number < count; number = next++) task(thread, number);
+    });
+  }
+
+ private:
+  const Arrays& arrays_;
+  Tiling tiling_;
+  KeyRanges ranges_;
+  Scratch scratch_;
+};
+
+}  // namespace
+
+void forward_in_tiles(const Arrays& arrays, bool zero_masked) {
+  const Work work(arrays, false);
+  work.run(work.tiling().heads * work.bands(), [&](int thread, Index task) {
+    work.band(thread, task / work.bands(), task % work.bands()).forward(zero_masked);
+  });
+}
+
+void backward_in_tiles(const Arrays& arrays, const Array& out_gradient,
+                       const std::array<std::optional<Array>, 4>& gradients) {
+  const Work work(arrays, true);
+  // A tile adds to its queries' gradients and to its keys'. So threads that share a head each keep
+  // their own bands, and pass the columns round.
+  const Index parts = work.tiling().parts;
+  for (Index round = 0; round < parts; ++round) {
+    work.run(work.tiling().heads * parts, [&](int thread, Index task) {
+      for (Index number = task % parts; number < work.bands(); number += parts)
+        work.band(thread, task / parts, number)
+            .backward(out_gradient, gradients, (task + round) % parts);
+    });
+  }
+}
+
+}  // namespace koila::attention
