@@ -106,32 +106,45 @@ def test_casting_and_channels_last():
     plain, fitted = pair(nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last))
     x = torch.randn(5, 3, 6, 6)
     both(plain, fitted, backward_of(x))
+    held = fitted.budget.held_bytes
+    with torch.no_grad():
+        close(fitted(x), plain(x))
+    assert fitted.budget.held_bytes == held
     both(plain.double(), fitted.double(), backward_of(x.double()))
+    assert fitted.weight.is_contiguous(memory_format=torch.channels_last)
     assert len(fitted.plans) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_autocast_rounds_the_products(dtype):
-    plain, fitted = pair(nn.Linear(64, 8, bias=False))
-    x = torch.randn(16, 64, dtype=dtype)
-    with torch.autocast("cpu"):
-        mixed, wanted = fitted(x), plain(x)
-    assert torch.equal(mixed, mixed.bfloat16().float())
-    close(mixed, wanted.float(), 1e-2)
-    close(fitted(x.float()), plain(x.float()))
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_weight_on_the_memory_of_another(whole):
+    def work(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward_of(torch.randn(5, 4))(model)
+            optimizer.step()
+
+    plain, model = pair(mlp(4, 6, 4))
+    fitted = model if whole else nn.Sequential(*model[:2], koila.fit(model[2]))
+    for each in (plain, model):
+        each[2].weight = nn.Parameter(each[0].weight.data.t())
+    both(plain, fitted, work)
+    assert model[2].weight.data_ptr() == model[0].weight.data_ptr()
+    for each in (plain, model):
+        each[2].weight.data = torch.ones(6, 4).t()
+    both(plain, fitted, work)
 
 
-def test_autocast_with_a_backward_pass():
-    plain, fitted = pair(mlp(16, 512, 4), "512KiB")
-    x = torch.randn(400, 16)
-    for model in (plain, fitted):
-        with torch.autocast("cpu"):
-            loss = model(x).float().square().mean()
-        loss.backward()
-    assert fitted.plan.chunks > 1
-    for ours, theirs in zip(fitted.parameters(), plain.parameters(), strict=True):
-        assert ours.grad.dtype == torch.float32
-        assert (ours.grad - theirs.grad).norm() < 0.02 * theirs.grad.norm()  # 5 bfloat16 roundings
+def test_a_transposed_buffer_is_written_where_it_is():
+    def count(x):
+        return x @ holder.total.add_(x[:2].T)
+
+    holder, total, x = nn.Identity(), torch.zeros(2, 3), torch.randn(4, 3)
+    holder.register_buffer("total", total.t())
+    fitted = koila.fit(count)
+    for calls in (1, 2):
+        close(fitted(x), x @ x[:2].T * calls)
+        close(total, x[:2] * calls)
 
 
 class TimeFirst(nn.Module):

@@ -62,6 +62,7 @@ def remember(self, y):
         (lambda _, y: y * random.random(), ["Python's", "y * random.random()", "argument"]),
         (lambda _, y: y * numpy.random.rand(), ["NumPy's", "y * numpy.random.rand()"]),
         (lambda _, y: "text", ["no tensor"]),
+        (lambda _, y: (y.register_hook(print), y)[1], ["y.register_hook(print)", "gradient"]),
         (count, ["model.steps", "buffer"]),
         (remember, ["model.memory", "buffer"]),
         (initialise, ["model.ready", "model.original"]),
@@ -82,21 +83,22 @@ def test_a_refusal_says_why_and_changes_nothing(deed, words):
     assert not model.memory.any() and not list(model.buffers())
 
 
-@pytest.mark.parametrize(
-    ("deed", "words"),
-    [
-        (lambda self, y: (setattr(self, "last", y), y)[1], "sets model.last"),
-        (lambda _, y: (y.register_hook(print), y)[1], "(?s)register_hook.*test_refusals"),
-    ],
-)
-def test_side_effects_get_a_warning(deed, words):
-    model, x = Doing(deed), torch.randn(6, 4)
-    with pytest.warns(koila.CaptureWarning, match=words):
-        assert torch.allclose(koila.fit(model)(x), model.layer(x), atol=1e-6)
-    assert not hasattr(model, "last")
+def test_an_attribute_that_forward_sets_is_never_stale():
+    def deed(self, y):
+        self.penalty, self.steps = y.sum(), y.shape[1]
+        return y
+
+    fitted, x = koila.fit(Doing(deed)), torch.randn(6, 4)
+    for _ in range(2):
+        fitted.penalty, fitted.steps = torch.zeros(()), 0
+        loss = fitted(x).sum()
+        assert fitted.steps == 4
+        with refused("'model.penalty'", "Return it instead", kind=koila.Error):
+            torch.add(loss, fitted.penalty)
+    assert len(fitted.plans) == 1
 
 
-def test_hooks_of_inner_modules_get_a_warning():
+def test_hooks_of_inner_modules():
     plain, fitted = pair(mlp(4, 4, 2))
     work = backward_of(torch.randn(6, 4))
     both(plain, fitted, work)
@@ -107,8 +109,10 @@ def test_hooks_of_inner_modules_get_a_warning():
 
     plain, fitted = pair(mlp(4, 4, 2))
     fitted[2].register_full_backward_hook(lambda *_: None)
-    with pytest.warns(koila.CaptureWarning, match="backward hooks of model.2 never run"):
-        both(plain, fitted, work)
+    with refused("backward hooks of model.2 would never run"):
+        work(fitted)
+    with torch.no_grad():
+        both(plain, fitted, lambda model: model(torch.ones(6, 4)))
 
 
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
@@ -121,26 +125,12 @@ def test_hooks_that_would_see_a_criterion_are_refused(register):
     assert fitted(x).shape == (6, 4)
 
 
-def test_a_block_that_leaves_autocast_gets_a_warning():
-    def deed(self, y):
-        with torch.autocast("cpu", enabled=self.ready):
-            return self.layer(y.float())
-
-    fitted, x = koila.fit(Doing(deed)), torch.randn(6, 4)
-    fitted(x)
-    with torch.autocast("cpu"), pytest.warns(koila.CaptureWarning, match="enabled=self.ready"):
-        fitted(x)
-    fitted.ready = True
-    with refused("autocast"):
-        fitted(x)
-
-
 @pytest.mark.parametrize("whole", [True, False])
-def test_a_weight_that_is_a_view_of_another_is_refused(whole):
-    model = mlp(4, 6, 4)
-    model[2].weight = nn.Parameter(model[0].weight.t())
+def test_a_weight_with_gaps_on_the_memory_of_another_is_refused(whole):
+    model = mlp(8, 6, 4)
+    model[2].weight = nn.Parameter(model[0].weight[:4, :6])
     with refused("weight shares its memory", "model.0.weight" if whole else "another parameter"):
-        koila.fit(model if whole else model[2])(torch.randn(5, 4 if whole else 6))
+        koila.fit(model if whole else model[2])(torch.randn(5, 8 if whole else 6))
     assert model[2].weight.data_ptr() == model[0].weight.data_ptr()
 
 
@@ -166,6 +156,16 @@ def test_a_batch_that_cannot_fit_leaves_the_module_usable():
     both(plain, fitted, backward_of(torch.randn(12, 4)))
 
 
+def test_a_backward_call_that_cannot_fit_raises_a_budget_error():
+    budget = koila.Budget("4MiB")
+    first, second = koila.fit(mlp(4, 256), budget), koila.fit(mlp(600, 600), budget)
+    output = first(torch.randn(1500, 4))
+    second(torch.randn(2, 600))
+    with refused("too little", kind=koila.BudgetError) as caught:
+        output.sum().backward()
+    assert caught.value.required_bytes > budget.bytes and first[0].weight.grad is None
+
+
 def test_bad_calls():
     x = torch.randn(3, 4)
     with refused("'input' is a ndarray"):
@@ -174,9 +174,7 @@ def test_bad_calls():
         koila.fit(nn.ReLU(inplace=True))(x)
     with refused("lazy", "model.original"):
         koila.fit(nn.Sequential(nn.LazyLinear(2)))(x)
-    with refused("dtype=torch.bfloat16"), torch.autocast("cpu", torch.float16):
-        koila.fit(mlp(4, 2))(x)
-    with refused("create_graph", kind=RuntimeError):
+    with refused("create_graph", kind=koila.Error):
         koila.fit(mlp(4, 2))(x).sum().backward(create_graph=True)
 
 

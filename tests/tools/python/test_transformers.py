@@ -28,6 +28,21 @@ def test_outputs_checkpointing_and_saving(tmp_path):
     close(loaded.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_spares_the_rotary_angles(dtype):
+    plain, fitted = pair(language_model())
+    tokens, positions = torch.randint(64, (3, 9)), torch.arange(9)[None] + 70_001
+    outputs = []
+    for model in (plain, fitted):
+        with torch.autocast("cpu", dtype):
+            outputs.append(model(input_ids=tokens, position_ids=positions, labels=tokens))
+        (outputs[-1].loss * 1024).backward()
+    close(outputs[1].loss, outputs[0].loss, 1e-3)
+    assert outputs[1].logits.dtype == dtype
+    for ours, theirs in zip(fitted.parameters(), plain.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() < 0.03 * theirs.grad.norm()
+
+
 def test_generate_works_without_a_cache():
     plain, fitted = pair(language_model().eval())
     prompt = torch.randint(3, 64, (2, 4))

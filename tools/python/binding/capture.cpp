@@ -13,15 +13,26 @@ namespace {
 void declare_weights(AtenProgram& program, const std::map<std::string, LentWeight>& lent) {
   std::map<std::string, AtenVariable> first;
   std::vector<AtenNode> ties;
+  std::size_t spare = SIZE_MAX;  // the reader numbers its variables from 0
   for (AtenWeight& weight : std::exchange(program.weights, {})) {
     if (const auto found = lent.find(weight.name); found != lent.end()) {
-      const auto& [name, type, trains] = found->second;
+      const auto& [name, type, trains, order] = found->second;
       const auto [tied, added] = first.try_emplace(name, weight.variable);
       if (!added) {
         ties.push_back({"prim::Constant", name, {{"value", {tied->second}}}, {weight.variable}});
         continue;
       }
-      weight = {weight.variable, name, trains ? Role::parameter : Role::state, {type, {}}};
+      AtenVariable stored = weight.variable;
+      if (!order.empty()) {
+        stored = {--spare};
+        std::vector<AtenValue> dims;
+        for (const std::int64_t dim : order) dims.push_back({Size(dim)});
+        ties.push_back({"aten::permute",
+                        name,
+                        {{"self", {stored}}, {"dims", list_of(std::move(dims))}},
+                        {weight.variable}});
+      }
+      weight = {stored, name, trains ? Role::parameter : Role::state, {type, {}}};
     }
     program.weights.push_back(std::move(weight));
   }

@@ -15,6 +15,7 @@ struct LentWeight {
   std::string name;  // tied weights have one name
   Type type;
   bool trains = false;
+  std::vector<std::int64_t> order;  // the program reads this permutation of it, unless empty
 };
 
 struct CapturedInput {

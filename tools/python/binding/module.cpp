@@ -10,8 +10,11 @@
 #include <sstream>
 
 #include "runtime/execute/binding.h"
+#include "runtime/execute/engine.h"
 #include "runtime/execute/tensor_types.h"
+#include "runtime/library/autograd.h"
 #include "runtime/library/lender.h"
+#include "runtime/library/trim_outputs.h"
 #include "tools/koilac/report/report.h"
 #include "tools/koilac/report/views.h"
 #include "tools/koilac/summary.h"
@@ -28,14 +31,16 @@ Type type_of(const at::Tensor& tensor) {
   return {dtype_of(tensor.scalar_type()), {tensor.sizes().begin(), tensor.sizes().end()}};
 }
 
+using Lent = std::tuple<std::string, at::Tensor, bool, std::vector<std::int64_t>>;
+
 Capture make_capture(std::string model, std::string_view archive,
-                     const std::map<std::string, std::tuple<std::string, at::Tensor, bool>>& lent,
+                     const std::map<std::string, Lent>& lent,
                      const std::vector<std::pair<std::string, at::Tensor>>& inputs) {
   const auto bytes = std::as_bytes(std::span(archive));
   Capture capture{std::move(model), make_blob({bytes.begin(), bytes.end()})};
   for (const auto& [key, weight] : lent) {
-    const auto& [name, tensor, trains] = weight;
-    capture.weights[key] = {name, type_of(tensor), trains};
+    const auto& [name, tensor, trains, order] = weight;
+    capture.weights[key] = {name, type_of(tensor), trains, order};
   }
   for (const auto& [name, tensor] : inputs) capture.inputs.push_back({name, type_of(tensor)});
   return capture;
@@ -59,7 +64,9 @@ bool accepts(const Compilation& compiled, const NamedShapes& shapes) try {
 }
 
 bool is_random(const Compilation& compiled) {
-  return std::ranges::count(compiled.plan.main.buffers, Role::seed, &Buffer::role) > 0;
+  return std::ranges::any_of(compiled.plan.main.buffers, [](const Buffer& buffer) {
+    return buffer.role == Role::seed && !is_floating(buffer.dtype);
+  });
 }
 
 std::string summary_of(const Compilation& compiled) {
@@ -76,14 +83,6 @@ std::string page_of(const Compilation& compiled) {
   return html_view(report(compiled), curves_of(compiled.plan, compiled.plan.budget_bytes));
 }
 
-std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Borrower& borrower,
-                                                           const NamedTensors& inputs,
-                                                           std::uint64_t seed) {
-  borrower.runner.set_random_state({.seed = seed});
-  StepResult result = borrower.runner.forward(inputs);
-  return {std::move(result.loss), std::move(result.outputs), result.chunks};
-}
-
 void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* kind, const auto&... arguments) {
     const py::object type = py::module_::import("koila._errors").attr(kind);
@@ -98,6 +97,22 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
+/// Autograd would turn any C++ exception into a plain RuntimeError.
+void rethrow_in_python(std::exception_ptr thrown) {
+  const py::gil_scoped_acquire gil;
+  translate(std::move(thrown));
+  throw py::error_already_set();
+}
+
+std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Borrower& borrower,
+                                                           const NamedTensors& inputs,
+                                                           std::uint64_t seed) {
+  borrower.runner.set_random_state({.seed = seed});
+  const std::shared_ptr<Engine> engine = borrower.runner.engine().shared_from_this();
+  StepResult result = trim_outputs(forward_in_autograd(engine, inputs, rethrow_in_python));
+  return {std::move(result.loss), std::move(result.outputs), result.chunks};
+}
+
 void define(py::module_& module) {
   py::register_local_exception_translator(translate);
   module.def("budget_problem", budget_problem);
@@ -109,7 +124,6 @@ void define(py::module_& module) {
       .def(py::init())
       .def_readwrite("device", &CompileOptions::device)
       .def_readwrite("optimizer", &CompileOptions::optimizer)
-      .def_readwrite("precision", &CompileOptions::precision)
       .def_readwrite("batch_axes", &CompileOptions::batch_axes)
       .def_readwrite("loss_outputs", &CompileOptions::loss_outputs)
       .def_readwrite("outputs", &CompileOptions::outputs)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from koila import _core
 from koila._assumptions import Fingerprints
@@ -36,7 +37,8 @@ def write_archive(name: str, traced: Trace, call: Call) -> Archive:
         names.setdefault(id(weight), key)
 
     _refuse_untying(weights, traced)
-    lent: dict[str, tuple[str, Tensor, bool]] = {}
+    lent: dict[str, tuple[str, Tensor, bool, list[int]]] = {}
+    forms: dict[int, tuple[str, Tensor, bool, list[int]]] = {}
     for key, weight in weights.items():
         if key not in traced.weights:
             traced.assumptions.add(key, _layout_of(weight))
@@ -46,15 +48,17 @@ def write_archive(name: str, traced: Trace, call: Call) -> Archive:
         ):
             traced.assumptions.add(key, _version_of(weight))  # the plan gets a copy of it
             continue
-        if not weight.is_contiguous():
-            with torch.inference_mode(weight.is_inference()):
-                weight.data = weight.data.contiguous()
-        lent[key] = (names.setdefault(id(weight), key), weight, learns and weight.requires_grad)
+        if id(weight) not in forms:
+            tensor, order = _contiguous_form(weight)
+            trains = learns and weight.requires_grad
+            forms[id(weight)] = names.setdefault(id(weight), key), tensor, trains, order
+            if order:  # a view does not follow an assignment to .data
+                traced.assumptions.add(key, _memory_of(weight))
+        lent[key] = forms[id(weight)]
 
-    read = {id(weight) for _, weight, _ in lent.values()}
     for key, weight in traced.weights.items():  # the other names of tied weights
-        if id(weight) in read:
-            lent.setdefault(key, (names[id(weight)], weight, learns and weight.requires_grad))
+        if id(weight) in forms:
+            lent.setdefault(key, forms[id(weight)])
 
     # A stand-in takes the place of all that the compiler need not read.
     for key in {*lent, *traced.weights.keys() - weights.keys()}:
@@ -62,20 +66,44 @@ def write_archive(name: str, traced: Trace, call: Call) -> Archive:
             if key in table:
                 is_parameter = isinstance(table[key], nn.Parameter)
                 table[key] = nn.Parameter(torch.zeros(1)) if is_parameter else torch.zeros(1)
+    for table in (program.state_dict, program.constants):
+        for key, value in table.items():
+            if isinstance(value, Tensor) and not value.is_cpu:
+                copy = value.detach().cpu()
+                table[key] = nn.Parameter(copy, False) if isinstance(value, nn.Parameter) else copy
     program.example_inputs = None
     file = io.BytesIO()
     with quiet():
         torch.export.save(program, file)
     capture = _core.Capture(name, file.getvalue(), lent, list(call.tensors.items()))
-    return Archive(capture, {known: weight for known, weight, _ in lent.values()}, device)
+    return Archive(capture, {known: weight for known, weight, _, _ in lent.values()}, device)
+
+
+def _memory_order(weight: Tensor) -> list[int]:
+    return sorted(range(weight.dim()), key=weight.stride, reverse=True)
+
+
+def _is_dense(weight: Tensor) -> bool:
+    return weight.detach().permute(_memory_order(weight)).is_contiguous()
+
+
+def _contiguous_form(weight: Tensor) -> tuple[Tensor, list[int]]:
+    """What the runtime borrows, and the permutation of it that is the weight, unless it is."""
+    with torch.inference_mode(weight.is_inference()), torch.enable_grad():
+        if not _is_dense(weight):
+            weight.data = weight.data.contiguous()
+        if weight.is_contiguous():
+            return weight, []
+        order = _memory_order(weight)
+        return weight.permute(order), [order.index(dim) for dim in range(weight.dim())]
 
 
 def _refuse_untying(weights: dict[str, Tensor], traced: Trace) -> None:
-    """A weight that is lent is made contiguous, which moves it to memory of its own."""
+    """A weight with gaps or repeats in its memory is made contiguous, which moves it."""
     moved = {
         key: weight
         for key, weight in weights.items()
-        if (key in traced.weights or weight.requires_grad) and not weight.is_contiguous()
+        if (key in traced.weights or weight.requires_grad) and not _is_dense(weight)
     }
     if not moved:
         return
@@ -89,13 +117,17 @@ def _refuse_untying(weights: dict[str, Tensor], traced: Trace) -> None:
         for other, name in sharers[weight.untyped_storage().data_ptr()].items():
             if other != id(weight):
                 raise CaptureError(
-                    f"{key} shares its memory with {name} and is not contiguous, so a plan would "
-                    "untie them. Keep one weight, and take the view in forward, as in weight.t()"
+                    f"{key} shares its memory with {name} and has gaps, so a plan would untie them. "
+                    "Keep one weight, and take the view in forward, as in weight[:, :8]"
                 )
 
 
 def _layout_of(weight: Tensor) -> Callable[[Fingerprints], object]:
     return lambda _: (weight.requires_grad, weight.dtype, weight.shape, weight.device)
+
+
+def _memory_of(weight: Tensor) -> Callable[[Fingerprints], object]:
+    return lambda _: _place(weight)
 
 
 def _version_of(weight: Tensor) -> Callable[[Fingerprints], object]:
@@ -146,6 +178,9 @@ def shape_guard(program: ExportedProgram) -> Callable[[Sequence[int]], bool]:
     free = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
     if free is None:
         return lambda given: list(given) == sizes
-    environment = free.node.shape_env
-    code = environment.produce_guards_expression(sizes, ignore_static=False)
-    return lambda given: not code or bool(environment.evaluate_guards_expression(code, given))
+    # Only the text is kept, since the environment holds every tensor of the capture.
+    text = free.node.shape_env.produce_guards_expression(sizes, ignore_static=False)
+    code = compile(text or "True", "<guards>", "eval")
+    return lambda given: bool(
+        eval(code, SYMPY_INTERP, {"L": {f"t{i}": size for i, size in enumerate(given)}})
+    )

@@ -52,8 +52,6 @@ class Budget:
 
     def _lender(self, device: torch.device, resident_bytes: int) -> _core.Lender:
         if device not in self._lenders:
-            if device.type == "cuda":
-                torch.cuda.empty_cache()  # what torch has cached would not count as free
             self._lenders[device] = _core.Lender(self.size, str(device), resident_bytes)
         return self._lenders[device]
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from koila._autocast import DEVICES, autocast_devices
 from koila._errors import CaptureError
 from koila._trees import Tree, split
 
@@ -35,7 +36,6 @@ class Call:
     arguments: Tree
     positional: int
     grad: bool
-    autocast: tuple[str, ...]  # the kinds of device for which it is on
     kind: Hashable
     shapes: dict[str, tuple[int, ...]]
 
@@ -88,15 +88,9 @@ class Model:
             for each in tensors.values()
         )
         shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        devices = {tensor.device.type for tensor in tensors.values()}
-        autocast = tuple(filter(torch.is_autocast_enabled, sorted(devices & {"cpu", "cuda"})))
-        if any(torch.get_autocast_dtype(device) != torch.bfloat16 for device in autocast):
-            raise CaptureError(
-                "a plan's mixed precision is bfloat16. Use torch.autocast(dtype=torch.bfloat16), "
-                "or call the module outside that block"
-            )
+        autocast = autocast_devices(), *map(torch.get_autocast_dtype, DEVICES)
         kind = (arguments, len(args), grad, autocast, types)
-        return Call(named | kwargs, tensors, arguments, len(args), grad, autocast, kind, shapes)
+        return Call(named | kwargs, tensors, arguments, len(args), grad, kind, shapes)
 
     def applies_criterion(self, call: Call) -> bool:
         return callable(self.loss) and "target" in list(call.given)[call.positional :]

@@ -8,7 +8,7 @@ class Capture:
         self,
         model: str,
         archive: bytes,
-        lent: dict[str, tuple[str, Tensor, bool]],
+        lent: dict[str, tuple[str, Tensor, bool, list[int]]],
         inputs: list[tuple[str, Tensor]],
         /,
     ) -> None: ...
@@ -20,7 +20,6 @@ class Resolved:
 class Options:
     device: str
     optimizer: str
-    precision: str
     batch_axes: list[str]
     loss_outputs: list[str]
     outputs: list[str]

@@ -1,4 +1,4 @@
-"""What torch.export would leave out without a word. Each is refused, or gets a warning."""
+"""What torch.export would leave out without a word. Each is made good, or refused."""
 
 import contextlib
 import inspect
@@ -14,10 +14,12 @@ from koila._calls import Call, Model
 from koila._contents import is_same
 from koila._errors import CaptureError
 from koila._places import current_place, place_of_function
-from koila._trees import tensors_in
+from koila._trees import PLAIN, Withheld
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+
+Assignment = tuple[dict[str, Any], str, object]  # a module's dictionary, a name and a value
 
 
 def refuse_custom_gradients(outputs: Iterable[Tensor]) -> None:
@@ -38,28 +40,6 @@ def refuse_custom_gradients(outputs: Iterable[Tensor]) -> None:
                 f"{place_of_function(kind.backward)}\nSpell it with detach(), as in "
                 "x + (f(x) - x).detach(), or fit only the submodules around it"
             )
-
-
-@contextlib.contextmanager
-def noting_autocast(call: Call, warnings: list[str]) -> Iterator[None]:
-    """A plan has one precision, so a block that leaves the caller's autocast has no effect."""
-    enter = torch.autocast.__enter__
-
-    def note(block: Any) -> Any:
-        narrow = block._enabled and block.fast_dtype == torch.bfloat16
-        if block.device in call.autocast and not narrow:
-            warnings.append(
-                "a plan's products are all bfloat16 under autocast, even those in the block at\n"
-                f"{current_place()}\nCall the module outside autocast, or fit only the "
-                "submodules around that block"
-            )
-        return enter(block)  # type: ignore[no-untyped-call]
-
-    type.__setattr__(torch.autocast, "__enter__", note)
-    try:
-        yield
-    finally:
-        type.__setattr__(torch.autocast, "__enter__", enter)
 
 
 @contextlib.contextmanager
@@ -101,8 +81,9 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
     return weights | dict(module.named_buffers(remove_duplicate=False))
 
 
-def check_writes(reads: Reads, warnings: list[str]) -> None:
-    """A plan writes to buffers, and to no other attribute."""
+def assigned_attributes(reads: Reads) -> list[Assignment]:
+    """What each call must set as forward did. A value that a plan lacks must not be stale."""
+    assignments = []
     for key, module in reads.modules.items():
         if key not in reads.paths or isinstance(module, nn.RNNBase):  # which relists its weights
             continue
@@ -120,34 +101,21 @@ def check_writes(reads: Reads, warnings: list[str]) -> None:
                     f"{place_of_function(type(module).forward)}\nMake it a buffer, or change it "
                     "outside forward. If it is a cache, fill it by one call of model.original"
                 )
-            if isinstance(value, int | float | str) or _holds_tensor(value):
-                warnings.append(f"forward sets {what}, and a plan does not. Return it instead")
+            lacking = Withheld(what, "forward sets it, and a plan cannot. Return it instead")
+            assignments.append((vars(module), name, value if isinstance(value, PLAIN) else lacking))
+    return assignments
 
 
-def _holds_tensor(value: object) -> bool:
-    return next(tensors_in(value), None) is not None
-
-
-def check_hooks(reads: Reads, root: nn.Module, warnings: list[str]) -> None:
-    """The outermost module's hooks run as ever. So do those of parameters."""
+def inner_hooks(reads: Reads, root: nn.Module, kinds: Iterable[str]) -> str:
+    """Names their owners. The outermost module's hooks run as ever. So do those of parameters."""
     inner = {reads.label(m): vars(m) for m in reads.modules.values() if vars(m) is not vars(root)}
-    inner["all modules"] = {
-        name: getattr(torch.nn.modules.module, f"_global{name}")
-        for name in FORWARD_HOOKS + BACKWARD_HOOKS
-    }
-    for kinds, fate in (
-        (FORWARD_HOOKS, "ran once, on tensors without data. A plan keeps only what they return"),
-        (BACKWARD_HOOKS, "never run, since a plan has its own backward pass"),
-    ):
-        owners = [
-            label
-            for label, state in inner.items()
-            if any(_is_users(hook) for kind in kinds for hook in state.get(kind, {}).values())
-        ]
-        if owners:
-            more = f" and {len(owners) - 3} more" if len(owners) > 3 else ""
-            side = "forward" if kinds is FORWARD_HOOKS else "backward"
-            warnings.append(f"the {side} hooks of {', '.join(owners[:3])}{more} {fate}")
+    inner["all modules"] = {name: getattr(nn.modules.module, f"_global{name}") for name in kinds}
+    owners = [
+        label
+        for label, state in inner.items()
+        if any(_is_users(hook) for kind in kinds for hook in state.get(kind, {}).values())
+    ]
+    return ", ".join(owners[:3]) + (f" and {len(owners) - 3} more" if len(owners) > 3 else "")
 
 
 def refuse_hooks_around_loss(model: Model, call: Call) -> None:

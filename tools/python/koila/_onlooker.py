@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from koila._autocast import autocast_devices
 from koila._errors import CaptureError
 from koila._places import current_place, marking_nodes
 from koila._trees import tensors_in
@@ -21,8 +22,7 @@ WRITING_METHODS = {
 class Onlooker(TorchFunctionMode):
     """Notes each node's line and the real tensors that train. Stops writes that would be lost."""
 
-    def __init__(self, warnings: list[str], refuse_draws: Callable[[], None]) -> None:
-        self.warnings = warnings
+    def __init__(self, refuse_draws: Callable[[], None]) -> None:
         self._refuse_draws = refuse_draws
         self.trainable: dict[int, Tensor] = {}
 
@@ -37,9 +37,9 @@ class Onlooker(TorchFunctionMode):
         if getattr(func, "__name__", "") != "__get__":
             self._refuse_draws()  # here, the line of the draw is near
         if func in (Tensor.register_hook, Tensor.retain_grad):
-            self.warnings.append(
-                f"{func.__name__} on an activation has no effect, since a plan has its own "
-                f"backward pass. It is called at\n{current_place()}"
+            _refuse(
+                f"calls {func.__name__} to see a gradient on its way",
+                "Remove that line, or fit only the submodules around it",
             )
         elif func == DATA.__get__:  # which torch.export cannot follow
             func = Tensor.detach
@@ -56,7 +56,7 @@ class Onlooker(TorchFunctionMode):
         for tensor in tensors_in([args, kwargs]):
             if _is_real(tensor) and tensor.requires_grad:
                 self.trainable[id(tensor)] = tensor
-        with marking_nodes():
+        with marking_nodes(autocast=autocast_devices()):
             return func(*args, **kwargs)
 
 

@@ -53,9 +53,9 @@ def place_of_function(function: Callable[..., Any]) -> str:
 
 
 @contextlib.contextmanager
-def marking_nodes() -> Iterator[None]:
+def marking_nodes(**marks: object) -> Iterator[None]:
     """Nodes remember the present line. torch.export's own record skips all but `forward`."""
-    with preserve_node_meta(), annotate({"place": _here()}):
+    with preserve_node_meta(), annotate({"place": _here(), **marks}):
         yield
 
 

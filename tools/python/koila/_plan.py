@@ -56,8 +56,12 @@ class Plan:
             message = f"cannot compile {model.name}: {error}{way_out if place else ''}"
             raise CaptureError(message) from None
         self._is_random = self._compiled.is_random()
-        for warning in dict.fromkeys(traced.warnings):
-            warn(f"{model.name}: {warning}")
+        self._device, self._assignments = archive.device, traced.assignments
+        if traced.hooked:
+            warn(
+                f"{model.name}: the forward hooks of {traced.hooked} ran once, on tensors without "
+                "data. A plan keeps only what they return"
+            )
 
     def report(self) -> dict[str, Any]:
         """What `koilac inspect --json` gives, for the shapes of the call that made this plan."""
@@ -91,13 +95,15 @@ class Plan:
         return None
 
     def _run(self, call: Call) -> Any:
-        # From torch's generator, so that manual_seed decides dropout as it always has.
-        seed = int(torch.randint(2**62, (), device="cpu")) if self._is_random else 0
+        # From the device's generator, so that manual_seed decides dropout as it always has.
+        seed = int(torch.randint(2**62, (), device=self._device)) if self._is_random else 0
         try:
             with torch.set_grad_enabled(bool(self._results.differentiable)):
                 loss, others, self.chunks = self._runner.forward(call.tensors, seed)
         except BudgetError as error:
             raise self._advised(error) from None
+        for state, name, value in self._assignments:
+            state[name] = value
         return self._results.rebuild(loss, others)
 
     def _advised(self, error: BudgetError) -> BudgetError:
@@ -112,7 +118,6 @@ class Plan:
 def _options(model: Model, memory: Memory, call: Call, results: Results) -> _core.Options:
     options = _core.Options()
     options.optimizer = memory.optimizer or ""
-    options.precision = "bf16" if call.autocast else ""
     options.loss_outputs = [] if results.loss is None else [f"{results.loss}=1"]
     options.outputs = list(results.others)
     options.batch_axes = [

@@ -20,9 +20,10 @@ class Results:
     others: tuple[str, ...]  # the tensors that are returned beside it
     differentiable: frozenset[str]
     withheld: Mapping[str, Withheld]
+    kinds: Mapping[str, tuple[torch.device, torch.dtype]]  # as the module returns each tensor
 
     def rebuild(self, loss: Tensor | None, others: Mapping[str, Tensor]) -> Any:
-        values: dict[str, object] = dict(self.withheld)
+        values: dict[str, Any] = dict(self.withheld)
         for name, tensor in others.items():
             if name not in self.differentiable:
                 values[name] = tensor.detach()
@@ -32,6 +33,8 @@ class Results:
                 values[name] = tensor
         if self.loss is not None and loss is not None:
             values[self.loss] = loss
+        for name, kind in self.kinds.items():
+            values[name] = values[name].to(*kind)
         return join(self.tree, values)
 
 
@@ -81,7 +84,8 @@ def choose_results(returned: object, model: Model) -> tuple[Results, dict[str, T
     if differentiable and loss not in differentiable:
         loss = None
     others = tuple(name for name in tensors if name != loss)
-    return Results(tree, loss, others, differentiable, withheld), tensors
+    kinds = {name: (tensor.device, tensor.dtype) for name, tensor in tensors.items()}
+    return Results(tree, loss, others, differentiable, withheld, kinds), tensors
 
 
 def _is_within(name: str, wanted: str) -> bool:

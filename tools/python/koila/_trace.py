@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from koila import _hazards
 from koila._assumptions import Assumptions, Outsider, Reads
+from koila._autocast import spell_out_casts
 from koila._calls import Call, Model
 from koila._errors import CaptureError
 from koila._onlooker import Onlooker
@@ -32,7 +33,8 @@ class Trace:
     weights: dict[str, Tensor]  # the parameters and buffers, by their names in the program
     trainable: list[Tensor]  # other tensors that were read, and require a gradient
     assumptions: Assumptions
-    warnings: list[str]
+    assignments: list[_hazards.Assignment]
+    hooked: str  # the inner modules that have forward hooks
 
 
 class Flat(nn.Module):
@@ -60,23 +62,16 @@ def trace(model: Model, call: Call, free: FreeAxes) -> Trace:
 
 
 def _trace_with(modules: dict[str, nn.Module], model: Model, call: Call, free: FreeAxes) -> Trace:
-    notes: list[str] = []
     chosen: list[Results] = []
-
-    def widened(tensor: Tensor) -> Tensor:
-        """Under autocast, the compiler narrows the products of a model that is all float32."""
-        narrow = call.autocast and tensor.dtype == torch.bfloat16
-        wide = narrow and any(weight.dtype == torch.float32 for weight in weights.values())
-        return tensor.float() if wide else tensor
+    assignments: list[_hazards.Assignment] = []
 
     def body(tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
         inputs = dict(zip(call.tensors, tensors, strict=True))
         before = _hazards.weights_of(flat)
-        arguments = join(call.arguments, {name: widened(each) for name, each in inputs.items()})
+        arguments = join(call.arguments, inputs)
         _reach_given(reads.reach, flat, model, call, arguments)
         with (
             reads.reach.snapshot.refusing_changes(),
-            _hazards.noting_autocast(call, notes),
             _hazards.noting_assignments() as places,
             onlooker,
             reads.recording(),
@@ -88,7 +83,7 @@ def _trace_with(modules: dict[str, nn.Module], model: Model, call: Call, free: F
                     f"forward changes its argument '{name}' in place, which a plan does not do\n"
                     f"{place_of_function(type(model.module).forward)}\nWork on a clone() of it"
                 )
-        _hazards.check_writes(reads, notes)
+        assignments[:] = _hazards.assigned_attributes(reads)
         results, outputs = choose_results(returned, model)
         _hazards.refuse_custom_gradients(outputs.values())
         _hazards.keep_assigned_buffers(before, flat, outputs, places)
@@ -97,21 +92,32 @@ def _trace_with(modules: dict[str, nn.Module], model: Model, call: Call, free: F
 
     flat = Flat(modules, body)
     reads = Reads(flat)
-    onlooker = Onlooker(notes, reads.reach.snapshot.refuse_draws)
+    onlooker = Onlooker(reads.reach.snapshot.refuse_draws)
     weights = _plain_weights(flat)
-    with _modes_of(call), _restoring(flat, notes):
+    # A plan takes inputs from the host to where its weights are.
+    home = next((each.device for each in weights.values() if not each.is_cpu), None)
+    with torch.inference_mode(False), torch.set_grad_enabled(call.grad), _restoring(flat):
         # Fresh tensors, since torch.export takes one that is passed twice for one input.
         examples = tuple(
-            torch.empty(each.shape, dtype=each.dtype, device=each.device).requires_grad_(
-                call.grad and each.requires_grad
-            )
+            torch.empty(
+                each.shape, dtype=each.dtype, device=home if home and each.is_cpu else each.device
+            ).requires_grad_(call.grad and each.requires_grad)
             for each in call.tensors.values()
         )
         axes = tuple(dict.fromkeys(free.get(name, ()), Dim.AUTO) for name in call.tensors)
         program = _export(flat, examples, axes, model)
-    _hazards.check_hooks(reads, model.module, notes)
+        with quiet():
+            spell_out_casts(program.graph_module)
+    results = chosen[-1]
+    hooked = _hazards.inner_hooks(reads, model.module, _hazards.BACKWARD_HOOKS)
+    if hooked and results.differentiable:
+        raise CaptureError(
+            f"the backward hooks of {hooked} would never run, since a plan has its own backward "
+            "pass. Remove them, hook the parameters instead, or fit only the submodules around them"
+        )
+    hooked = _hazards.inner_hooks(reads, model.module, _hazards.FORWARD_HOOKS)
     trainable = list(onlooker.trainable.values())
-    return Trace(program, chosen[-1], weights, trainable, Assumptions(reads), notes)
+    return Trace(program, results, weights, trainable, Assumptions(reads), assignments, hooked)
 
 
 def _reach_given(
@@ -126,16 +132,6 @@ def _reach_given(
         reach.argument(f"its argument '{name}'", value)
     for value in filter(callable, constants_in(call.arguments)):
         reach.constant("a callable argument", value)
-
-
-@contextlib.contextmanager
-def _modes_of(call: Call) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(call.grad))
-        for device in call.autocast:
-            stack.enter_context(torch.autocast(device, enabled=False))
-        yield
 
 
 def _plain_weights(module: nn.Module) -> dict[str, Tensor]:
@@ -206,7 +202,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _restoring(root: nn.Module, notes: list[str]) -> Iterator[None]:
+def _restoring(root: nn.Module) -> Iterator[None]:
     """torch.export leaves copies of lists behind, and a forward may leave tensors with no data."""
     states = {path: (vars(module), dict(vars(module))) for path, module in root.named_modules()}
     containers = [
@@ -215,6 +211,7 @@ def _restoring(root: nn.Module, notes: list[str]) -> Iterator[None]:
         for name, value in state.items()
         if isinstance(value, list) or type(value).__name__ in ("dict", "OrderedDict")
     ]
+    changed = []
     try:
         yield
     finally:
@@ -223,6 +220,8 @@ def _restoring(root: nn.Module, notes: list[str]) -> Iterator[None]:
             state.update(before)
         for label, container, items in containers:
             if len(container) != len(items) and "hook" not in label:
-                notes.append(f"forward changes {label}, and a plan does not")
+                changed.append(label)
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(items)
+    if changed:
+        raise CaptureError(f"forward changes {changed[0]}, which a plan cannot do. Do it outside")

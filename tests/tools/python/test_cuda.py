@@ -1,0 +1,156 @@
+"""A module on a GPU. Tests that need one are skipped where there is none."""
+
+import koila
+import pytest
+import torch
+from fitting import backward_of, both, close, gradients, mlp, pair, refused, same_state
+from koila._autocast import autocast_devices, spell_out_casts
+from koila._calls import Model
+from koila._places import marking_nodes
+from koila._trace import trace
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn import functional
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+BUDGET = "96MiB"  # beside cuBLAS's workspace, too little for ROWS at once
+ROWS = 20_000
+
+
+@pytest.fixture(autouse=True)
+def _full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def network():
+    return nn.Sequential(mlp(8, 2048), nn.LayerNorm(2048), nn.Tanh(), nn.Linear(2048, 4)).cuda()
+
+
+def test_inputs_on_the_host_are_captured_where_the_weights_are():
+    model = Model(mlp(4, 2).to("meta"))
+    traced = trace(model, model.call((torch.randn(3, 4),), {}), {})
+    assert traced.results.kinds == {"output": (torch.device("meta"), torch.float32)}
+
+
+def test_the_casts_follow_the_gpus_policies():
+    class Layers(nn.Module):
+        def forward(self, x, weight):
+            with marking_nodes(autocast=autocast_devices()):
+                return functional.layer_norm(functional.linear(x, weight), [4])
+
+    with FakeTensorMode():
+        examples = torch.empty(3, 4, device="cuda"), torch.empty(4, 4, device="cuda")
+    torch.set_autocast_enabled("cuda", True)  # torch.autocast would look for a GPU
+    try:
+        program = torch.export.export(Layers(), examples)
+        spell_out_casts(program.graph_module)
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    casts = program.graph.find_nodes(op="call_function", target=torch.ops.aten.to.dtype)
+    assert [node.args[1] for node in casts] == [torch.float16, torch.float16, torch.float32]
+
+
+@needs_gpu
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+def test_inputs_on_the_gpu_or_the_host(place):
+    plain, fitted = pair(network(), BUDGET)
+    for rows in (ROWS, 1000):
+        x = torch.randn(rows, 8, device=place, requires_grad=True)
+        moved = x.detach().cuda().requires_grad_()
+        close(backward_of(x)(fitted), backward_of(moved)(plain), 1e-3)
+        close(x.grad, moved.grad.to(place), 1e-3)
+        assert rows < ROWS or fitted.plan.chunks > 1
+    same_state(fitted, plain, 1e-3)
+    assert len(fitted.plans) == 1 and fitted.budget.peak_bytes <= fitted.budget.bytes
+
+
+class Wandering(nn.Conv2d):
+    """It has a channels-last weight, tensors that are no buffers, and a result on the host."""
+
+    def __init__(self):
+        super().__init__(3, 4, 3)
+        self.to("cuda", memory_format=torch.channels_last)
+        self.on_host, self.with_gaps = torch.rand(4), torch.rand(8, device="cuda")[::2]
+
+    def forward(self, x):
+        literal = torch.tensor([1.0, 2, 3, 4], device=x.device)
+        y = super().forward(x).mean((2, 3))
+        return (y * literal + self.on_host.to(x.device) * self.with_gaps).cpu()
+
+
+@needs_gpu
+def test_constants_and_results_on_either_device():
+    both(*pair(Wandering()), backward_of(torch.randn(5, 3, 6, 6, device="cuda")))
+
+
+@needs_gpu
+def test_a_move_between_devices_is_followed():
+    plain, fitted = pair(mlp(4, 8, 2))
+    for place in ("cpu", "cuda", "cpu"):
+        both(plain.to(place), fitted.to(place), backward_of(torch.randn(6, 4, device=place)))
+
+
+@needs_gpu
+def test_the_callers_stream():
+    plain, fitted = pair(network(), BUDGET)
+    x = torch.randn(ROWS, 8, device="cuda")
+    wanted = backward_of(x)(plain)
+    torch.cuda.synchronize()
+    for _ in range(2):  # a capture takes long enough to hide a race
+        fitted.zero_grad()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(x)
+            torch.cuda._sleep(10**8)
+            actual = backward_of(late.copy_(x))(fitted)
+        torch.cuda.synchronize()
+        close(actual, wanted, 1e-3)
+        same_state(fitted, plain, 1e-3)
+
+
+@needs_gpu
+def test_dropout_follows_the_gpus_seed():
+    fitted, x = koila.fit(nn.Dropout(), BUDGET), torch.ones(64, 64, device="cuda")
+    torch.cuda.manual_seed(3)
+    first, second = fitted(x), fitted(x)
+    torch.cuda.manual_seed(3)
+    assert torch.equal(fitted(x), first) and not torch.equal(first, second)
+
+
+@needs_gpu
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+def test_float16_with_a_grad_scaler(place):
+    plain, fitted = pair(network(), BUDGET, loss=functional.cross_entropy)
+    x, labels = torch.randn(ROWS, 8, device=place), torch.randint(4, (ROWS,), device=place)
+    scalers = [torch.amp.GradScaler("cuda", 2.0**44, backoff_factor=2**-32) for _ in range(2)]
+    losses = [
+        lambda: functional.cross_entropy(plain(x.cuda()), labels.cuda()),
+        lambda: fitted(x, labels),
+    ]
+    for model, scaler, loss in zip((plain, fitted), scalers, losses, strict=True):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(2):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                value = loss()
+            scaler.scale(value).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert scaler.get_scale() == 2**12
+    for name, wanted in gradients(plain).items():
+        assert (gradients(fitted)[name] - wanted).norm() < 0.02 * wanted.norm()
+
+
+@needs_gpu
+def test_auto_takes_what_torch_has_cached():
+    free, _ = torch.cuda.mem_get_info()
+    torch.empty(free * 3 // 4, dtype=torch.uint8, device="cuda")
+    plain, fitted = pair(network(), koila.Budget("auto"))
+    both(plain, fitted, backward_of(torch.randn(100, 8, device="cuda")))
+    assert free / 2 < fitted.budget.bytes < torch.cuda.mem_get_info()[1]
+
+
+@needs_gpu
+def test_weights_on_two_devices_are_refused():
+    near, far = nn.Linear(4, 4), nn.Linear(4, 4).cuda()
+    with refused("weights on cpu and cuda:0"):
+        koila.fit(lambda x: far(near(x.cpu()).cuda()))(torch.randn(3, 4))
