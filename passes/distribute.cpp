@@ -31,7 +31,8 @@ std::optional<std::vector<Contribution>> parts_of(const Contribution& whole, con
   for (const ValueId id : producer.operands) {
     const Expr x = builder[id];
     if ((op == "aten::add" && x.shape() == whole.value.shape()) ||
-        (op == "aten::to" && is_floating(x.dtype()))) {
+        (op == "aten::to" && is_floating(x.dtype()) &&
+         element_bytes(x.dtype()) <= element_bytes(whole.target.dtype()))) {
       parts.push_back({whole.target, x, whole.dense});
     } else if (op == "aten::reshape" && whole.dense) {
       parts.push_back({reshape(whole.target, x.shape()), x, true});

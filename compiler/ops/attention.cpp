@@ -200,7 +200,7 @@ void define_attention(OperatorTable& table) {
   define(table, {.name = "koila::attention",
                  .types = [](const Typing& s) { return forward_types(s, kForwardOperands); },
                  .factors = forward_factors,
-                 .whole = "needs a head's whole width",
+                 .whole = "needs all the keys for each query",
                  .gradient = attention_gradient,
                  .flops = [](const Signature& s) { return flops_of(s, kForwardOperands, 2); },
                  .merge =
@@ -216,7 +216,7 @@ void define_attention(OperatorTable& table) {
   define(table, {.name = "koila::attention_grad",
                  .types = backward_types,
                  .factors = backward_factors,
-                 .whole = "needs a head's whole width",
+                 .whole = "needs all the keys for each query",
                  .flops = backward_flops,
                  .combiner = Sink::sum,
                  .lower = lower_backward,
