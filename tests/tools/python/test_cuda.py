@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-BUDGET = "96MiB"  # beside cuBLAS's workspace, too little for ROWS at once
+BUDGET = "160MiB"  # a GPU holds 96 MiB back, and the rest is too little for ROWS at once
 ROWS = 20_000
 
 

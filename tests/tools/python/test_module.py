@@ -416,6 +416,16 @@ def test_the_weights_are_never_copied():
     assert peak_bytes() - before < table.weight.nbytes / 4
 
 
+def test_a_plan_keeps_nothing_of_its_capture():
+    def graphs():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is torch.fx.Graph}
+
+    fitted, before = koila.fit(normalised()), graphs()
+    fitted(torch.randn(5, 4))
+    assert graphs() <= before
+
+
 def test_the_plan_shows_itself():
     fitted = koila.fit(mlp(4, 512, 2), "256KiB")
     assert fitted.plan is None

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <sstream>
+#include <utility>
 
 #include "runtime/execute/binding.h"
 #include "runtime/execute/engine.h"
@@ -46,41 +47,62 @@ Capture make_capture(std::string model, std::string_view archive,
   return capture;
 }
 
-Borrower lend(Lender& lender, const Compilation& compiled, const NamedTensors& tensors) {
-  return lender.lend(compiled.plan, tensors, [&](const Buffer& buffer, const at::Tensor& into) {
-    const auto weight = std::ranges::find(compiled.weights, buffer.name, &Weight::name);
-    if (weight == compiled.weights.end() || weight->data.bytes.size() != into.nbytes()) {
+/// A plan that is ready to run. Its program is large, so only the runner holds that.
+struct Loaded {
+  Compilation rest;
+  Borrower borrower;
+
+  [[nodiscard]] const Program& program() const { return borrower.runner.engine().plan().main; }
+  [[nodiscard]] Compilation whole() const {
+    Compilation compiled = rest;
+    compiled.plan.main = program();
+    return compiled;
+  }
+};
+
+Loaded load(Lender& lender, const Capture& capture, const CompileOptions& options,
+            const NamedTensors& tensors) {
+  Compilation compiled = compile_capture(capture, options, lender.resolved());
+  const std::vector<Weight> weights = std::exchange(compiled.weights, {});
+  const auto source = [&](const Buffer& buffer, const at::Tensor& into) {
+    const auto weight = std::ranges::find(weights, buffer.name, &Weight::name);
+    if (weight == weights.end() || weight->data.bytes.size() != into.nbytes()) {
       fail("the weight '", buffer.name, "' was not lent");
     }
     std::ranges::copy(weight->data.bytes, static_cast<std::byte*>(into.data_ptr()));
-  });
+  };
+  Borrower borrower = lender.lend(compiled.plan, tensors, source);
+  compiled.plan.main = {};
+  return {std::move(compiled), std::move(borrower)};
 }
 
-bool accepts(const Compilation& compiled, const NamedShapes& shapes) try {
-  bind_inputs(compiled.plan.main, shapes);
+bool accepts(const Loaded& loaded, const NamedShapes& shapes) try {
+  bind_inputs(loaded.program(), shapes);
   return true;
 } catch (const Error&) {
   return false;
 }
 
-bool is_random(const Compilation& compiled) {
-  return std::ranges::any_of(compiled.plan.main.buffers, [](const Buffer& buffer) {
+bool is_random(const Loaded& loaded) {
+  return std::ranges::any_of(loaded.program().buffers, [](const Buffer& buffer) {
     return buffer.role == Role::seed && !is_floating(buffer.dtype);
   });
 }
 
-std::string summary_of(const Compilation& compiled) {
+std::string summary_of(const Loaded& loaded) {
   std::ostringstream text;
-  print_summary(text, compiled, {});
+  print_summary(text, loaded.whole(), {});
   return text.str();
 }
 
-nlohmann::json report(const Compilation& compiled) {
-  return report_of(compiled.plan, compiled.plan.budget_bytes);
+std::string report(const Loaded& loaded) {
+  const Plan plan = loaded.whole().plan;
+  return report_of(plan, plan.budget_bytes).dump();
 }
 
-std::string page_of(const Compilation& compiled) {
-  return html_view(report(compiled), curves_of(compiled.plan, compiled.plan.budget_bytes));
+std::string page_of(const Loaded& loaded) {
+  const Plan plan = loaded.whole().plan;
+  return html_view(report_of(plan, plan.budget_bytes), curves_of(plan, plan.budget_bytes));
 }
 
 void translate(std::exception_ptr thrown) {
@@ -104,11 +126,12 @@ void rethrow_in_python(std::exception_ptr thrown) {
   throw py::error_already_set();
 }
 
-std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Borrower& borrower,
+std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Loaded& loaded,
                                                            const NamedTensors& inputs,
                                                            std::uint64_t seed) {
-  borrower.runner.set_random_state({.seed = seed});
-  const std::shared_ptr<Engine> engine = borrower.runner.engine().shared_from_this();
+  Runner& runner = loaded.borrower.runner;
+  runner.set_random_state({.seed = seed});
+  const std::shared_ptr<Engine> engine = runner.engine().shared_from_this();
   StepResult result = trim_outputs(forward_in_autograd(engine, inputs, rethrow_in_python));
   return {std::move(result.loss), std::move(result.outputs), result.chunks};
 }
@@ -116,10 +139,9 @@ std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Borrower& borrower,
 void define(py::module_& module) {
   py::register_local_exception_translator(translate);
   module.def("budget_problem", budget_problem);
-  module.def("compile", compile_capture, WithoutGil());
+  module.def("trim_heap", [] { make_host_pool()->trim(); });
 
   py::class_<Capture>(module, "Capture").def(py::init(&make_capture));
-  py::class_<Budget>(module, "Resolved").def_readonly("bytes", &Budget::bytes);
   py::class_<CompileOptions>(module, "Options")
       .def(py::init())
       .def_readwrite("device", &CompileOptions::device)
@@ -128,20 +150,20 @@ void define(py::module_& module) {
       .def_readwrite("loss_outputs", &CompileOptions::loss_outputs)
       .def_readwrite("outputs", &CompileOptions::outputs)
       .def_readwrite("grad_inputs", &CompileOptions::grad_inputs);
-  py::class_<Compilation>(module, "Compiled")
+  py::class_<Loaded>(module, "Runner")
       .def("accepts", accepts)
       .def("is_random", is_random)
       .def("summary", summary_of, WithoutGil())
-      .def("report", [](const Compilation& self) { return report(self).dump(); })
+      .def("report", report)
+      .def("forward", forward, WithoutGil())
       .def("page", page_of, WithoutGil());
   py::class_<Lender>(module, "Lender")
       .def(py::init<std::string_view, std::string_view, std::int64_t>())
-      .def("resolved", &Lender::resolved)
+      .def("bytes", [](const Lender& self) { return self.resolved().bytes; })
       .def("held_bytes", [](const Lender& self) { return self.budget().held_bytes(); })
       .def("peak_bytes", [](const Lender& self) { return self.budget().peak_bytes(); })
       .def("trim", [](const Lender& self) { self.budget().trim(); })
-      .def("lend", lend, WithoutGil());
-  py::class_<Borrower>(module, "Runner").def("forward", forward, WithoutGil());
+      .def("load", load, WithoutGil());
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ class Budget:
     @property
     def bytes(self) -> int:
         """What the size came to, over the devices that have been used."""
-        return sum(lender.resolved().bytes for lender in self._lenders.values())
+        return sum(lender.bytes() for lender in self._lenders.values())
 
     @property
     def held_bytes(self) -> int:

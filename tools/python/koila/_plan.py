@@ -37,6 +37,7 @@ class Plan:
         self._name, self._kind, self._shapes = model.name, call.kind, call.shapes
         self._results, self._assumptions = traced.results, traced.assumptions
         self._guard = shape_guard(traced.program)
+        self._nodes = len(traced.program.graph.nodes)
         self.chunks = 0
         archive = write_archive(model.name, traced, call)
         self._assumptions.settle()
@@ -46,8 +47,7 @@ class Plan:
         resident_bytes = sum(tensor.nbytes for tensor in archive.lent.values())
         try:
             lender = memory.budget._lender(archive.device, resident_bytes)
-            self._compiled = _core.compile(archive.capture, options, lender.resolved())
-            self._runner = lender.lend(self._compiled, archive.lent)
+            self._runner = lender.load(archive.capture, options, archive.lent)
         except BudgetError as error:
             raise self._advised(error) from None
         except Error as error:
@@ -55,7 +55,7 @@ class Plan:
             way_out = f"\n{place}\nSpell that line otherwise, or fit only the submodules around it"
             message = f"cannot compile {model.name}: {error}{way_out if place else ''}"
             raise CaptureError(message) from None
-        self._is_random = self._compiled.is_random()
+        self._is_random = self._runner.is_random()
         self._device, self._assignments = archive.device, traced.assignments
         if traced.hooked:
             warn(
@@ -65,15 +65,15 @@ class Plan:
 
     def report(self) -> dict[str, Any]:
         """What `koilac inspect --json` gives, for the shapes of the call that made this plan."""
-        report: dict[str, Any] = json.loads(self._compiled.report())
+        report: dict[str, Any] = json.loads(self._runner.report())
         return report
 
     def html(self) -> str:
         """The report as one page, which needs no other file."""
-        return self._compiled.page()
+        return self._runner.page()
 
     def __repr__(self) -> str:
-        _, _, lines = self._compiled.summary().rstrip().partition("\n")
+        _, _, lines = self._runner.summary().rstrip().partition("\n")
         return f"{self._name}\n{_in_python_words(lines)}"
 
     def _repr_html_(self) -> str:
@@ -90,7 +90,7 @@ class Plan:
         if changed := self._assumptions.broken():
             return changed
         sizes = [size for shape in call.shapes.values() for size in shape]
-        if not self._guard(sizes) or not self._compiled.accepts(call.shapes):
+        if not self._guard(sizes) or not self._runner.accepts(call.shapes):
             return "a size that the model's code depends on"
         return None
 

@@ -1,10 +1,13 @@
 """Finds the plan for a call, or makes one."""
 
+import gc
 import threading
 from typing import Any
 
 import torch
+from torch.fx.experimental import proxy_tensor
 
+from koila import _core
 from koila._calls import Call, Model
 from koila._errors import BudgetError, CaptureError, warn
 from koila._hazards import refuse_hooks_around_loss
@@ -13,6 +16,7 @@ from koila._trace import FreeAxes
 
 MAX_PLANS = 32
 MANY_CAPTURES = 12
+LARGE_GRAPH = 500  # nodes, whose garbage is worth the third of a second that collecting it takes
 
 # While a module is captured, its weights are replaced by tensors with no data.
 _capturing = threading.RLock()
@@ -67,6 +71,7 @@ class Plans:
             plan = None
         # Some code can only be captured for fixed sizes, and then each shape gets its own plan.
         plan = plan or Plan(self.model, self.memory, call, {})
+        _release_capture(plan)
         self.kept = [plan, *self.kept[: MAX_PLANS - 1]]
         self._captures += 1
         if self._captures == MANY_CAPTURES:
@@ -89,3 +94,12 @@ class Plans:
                 axes.add(batch or 0)
             free[name] = axes
         return free
+
+
+def _release_capture(plan: Plan) -> None:
+    """The graph and its fake tensors would otherwise stay in the process, beside the budget."""
+    # torch.export keeps its last graph's nodes here.
+    getattr(proxy_tensor, "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", {}).clear()
+    if plan._nodes >= LARGE_GRAPH:
+        gc.collect()
+    _core.trim_heap()
