@@ -4,7 +4,7 @@ option(KOILA_ONEDNN "Use oneDNN for matrix products and convolutions, if it is f
 add_library(koila_kernels OBJECT)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 target_sources(koila_kernels PRIVATE ${sources})
-koila_sources(koila_kernels cpu attention)
+koila_sources(koila_kernels cpu gpu attention)
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(koila_kernels PRIVATE torch OpenMP::OpenMP_CXX)
@@ -20,6 +20,27 @@ endif()
 set_source_files_properties(attention/cpu_attention.cpp cpu/compute_loops.cpp cpu/gemm.cpp
                             cpu/row_loops.cpp cpu/strips.cpp cpu/transfer_loops.cpp
                             PROPERTIES COMPILE_OPTIONS "${vectorise}")
+
+# Every GPU program starts with these headers, each after those that it includes.
+set(prelude "")
+foreach(header IN ITEMS
+    gpu/device/standard.h ../plan/dtype.h ../plan/pointwise.h ../plan/float_math.h
+    ../plan/arithmetic.h gpu/device/halves.h element.h fault.h loops.h map_pass.h grid.h
+    index_grids.h window.h window_grids.h philox.h ranking.h row_work.h gpu/map_arguments.h
+    gpu/grid_arguments.h gpu/device/map.h gpu/device/grids.h gpu/device/rows.h)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+  file(READ ${header} text)
+  string(REGEX REPLACE "#(pragma once|include )[^\n]*" "" text "${text}")
+  cmake_path(GET header FILENAME name)
+  string(APPEND prelude "#line 1 \"${name}\"\n${text}")
+endforeach()
+file(CONFIGURE OUTPUT gpu_prelude.inc CONTENT "R\"prelude(@prelude@)prelude\"\n" @ONLY)
+set_source_files_properties(gpu/source.cpp PROPERTIES
+                            INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
+if(KOILA_CUDA)
+  koila_sources(koila_kernels nvrtc)
+  target_link_libraries(koila_kernels PRIVATE CUDA::nvrtc)
+endif()
 
 if(KOILA_ONEDNN)
   find_package(dnnl 3 CONFIG QUIET)

@@ -13,6 +13,7 @@
 #include "runtime/kernels/map_pass.h"
 #include "runtime/kernels/philox.h"
 #include "runtime/kernels/ranking.h"
+#include "runtime/kernels/row_work.h"
 #include "runtime/kernels/window_grids.h"
 #include "runtime/plan/scratch.h"
 
@@ -54,25 +55,6 @@ struct Convolution {
   bool accumulate = false;
 };
 
-/// Dense rows of `length` elements. The arrays of `rows` are x, out and, for top-k, the indices.
-struct RowWork {
-  const void* x = nullptr;
-  void* out = nullptr;
-  DType dtype = DType::f32;
-  std::int64_t length = 0;
-  Nest<3> rows;
-};
-
-struct Softmax : RowWork {
-  bool zero_nan = false;
-};
-
-struct Topk : RowWork {
-  std::int64_t* indices = nullptr;
-  std::int64_t k = 0;
-  bool largest = false;
-};
-
 /// Memory from LibTorch's allocator for the device, which is how the budget sees it.
 using Scratch = std::shared_ptr<void>;
 
@@ -85,14 +67,13 @@ class Backend {
   Backend& operator=(Backend&&) = delete;
   virtual ~Backend() = default;
 
-  [[nodiscard]] virtual bool is_cuda() const = 0;
   [[nodiscard]] virtual Scratch allocate(std::int64_t bytes) const = 0;
   virtual void map(const MapPass& pass) const = 0;
   virtual void launch(const GridKernel& kernel, const Grid& grid) const = 0;
   virtual void softmax(const Softmax& work) const = 0;
   virtual void topk(const Topk& work) const = 0;
   virtual void multiply(const Product& product) const = 0;
-  /// False, with nothing done, if the device's library cannot do it within conv_scratch.
+  /// False, with nothing done, if it is better done as a matrix product.
   [[nodiscard]] virtual bool convolve(const Convolution& convolution) const = 0;
 };
 
@@ -101,5 +82,8 @@ const Backend& cpu_backend(bool onednn);
 
 /// Only in a build with KOILA_CUDA. It works on the current device and stream.
 const Backend& cuda_backend();
+
+/// Tests call this to run the kernels of CPU tensors on another backend. Null restores the CPU's.
+void substitute_cpu_backend(const Backend* backend);
 
 }  // namespace koila

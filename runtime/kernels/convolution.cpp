@@ -1,5 +1,5 @@
 // A convolution goes to the device's library if that has a form for it. Otherwise it is a matrix
-// product with patches of the input, which are made a bounded number at a time.
+// product with the input itself or, on the CPU, with a bounded number of its patches at a time.
 
 #include <algorithm>
 
@@ -89,8 +89,8 @@ void convolve_patches(const Backend& backend, const Convolution& conv) {
   const Array y = outputs_of(conv);
   const std::int64_t width = conv.x.sizes[1] * conv.window.taps;
   const std::int64_t patch_bytes = width * element_bytes(dtype);
-  const std::int64_t room = backend.is_cuda() ? kCudaPatchBytes : kCpuPatchBytes;
-  const std::int64_t most = std::min(y.sizes[1], std::max(room / patch_bytes, kMinPatches));
+  const std::int64_t most =
+      std::min(y.sizes[1], std::max(kCpuPatchBytes / patch_bytes, kMinPatches));
   const Scratch patches = backend.allocate(most * patch_bytes);
   const Sliding sliding{.window = conv.window,
                         .channels = conv.x.sizes[1],
@@ -114,13 +114,6 @@ void convolve_patches(const Backend& backend, const Convolution& conv) {
   }
 }
 
-/// True if the input is its own patches.
-bool is_pointwise(const Window& window) {
-  return std::ranges::all_of(window.axes, [](const WindowAxis& axis) {
-    return axis.kernel == 1 && axis.padding == 0 && axis.in == axis.out;
-  });
-}
-
 void convolve_nothing(const Backend& backend, const Convolution& conv) {
   if (conv.part == ConvPart::forward) {
     fill_with_bias(backend, conv, outputs_of(conv));
@@ -139,12 +132,15 @@ void convolve(const Backend& backend, Convolution convolution, WindowOptions opt
   check(conv);
   if (element_count(conv.x.sizes) == 0 || element_count(conv.y.sizes) == 0) {
     convolve_nothing(backend, conv);
-  } else if (is_pointwise(conv.window)) {
+    return;
+  }
+  if (backend.convolve(conv)) return;
+  if (is_pointwise(conv.window)) {
     const Array y = outputs_of(conv);
     multiply(backend, conv,
              by_group(conv.x.data, conv.x.dtype, y.sizes[1], conv.x.sizes[1], conv.groups), y,
              conv.accumulate);
-  } else if (!backend.convolve(conv)) {
+  } else {
     convolve_patches(backend, conv);
   }
 }

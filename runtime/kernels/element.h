@@ -11,13 +11,6 @@
 #include "runtime/plan/arithmetic.h"
 #include "runtime/plan/dtype.h"
 
-// For a shared template that host code gives a host visitor, and device code a device visitor.
-#ifdef __CUDACC__
-#define KOILA_EITHER_SIDE _Pragma("nv_exec_check_disable")
-#else
-#define KOILA_EITHER_SIDE
-#endif
-
 namespace koila {
 
 /// Any byte but 0 is true. Reading such a byte as a bool would be undefined.
@@ -50,9 +43,8 @@ KOILA_SHARED To convert(From value) {
 }
 
 /// Each of these calls `visit` with a zero of the type that `dtype` names.
-KOILA_EITHER_SIDE
 template <class Visitor>
-KOILA_SHARED auto visit_floating(DType dtype, const Visitor& visit) {
+auto visit_floating(DType dtype, const Visitor& visit) {
   switch (dtype) {
     case DType::f64:
       return visit(double{});
@@ -65,9 +57,8 @@ KOILA_SHARED auto visit_floating(DType dtype, const Visitor& visit) {
   }
 }
 
-KOILA_EITHER_SIDE
 template <class Visitor>
-KOILA_SHARED auto visit_dtype(DType dtype, const Visitor& visit) {
+auto visit_dtype(DType dtype, const Visitor& visit) {
   switch (dtype) {
     case DType::i64:
       return visit(std::int64_t{});

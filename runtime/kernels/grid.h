@@ -31,23 +31,17 @@ struct Strip {
   Fault* fault = nullptr;
 };
 
-/// For kernels whose grid collides. The CPU gives such items to one thread, in order.
+/// For kernels whose grid collides. The CPU gives such items to one thread, in order, and the GPU's
+/// definition is atomic.
+template <class T>
+KOILA_SHARED void add_to(T* target, Wide<T> value);
+
+#ifndef KOILA_GPU
 template <class T>
 KOILA_SHARED void add_to(T* target, Wide<T> value) {
-#ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<T, c10::Half>) {
-    atomicAdd(reinterpret_cast<__half*>(target), __half(value));
-  } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
-    atomicAdd(reinterpret_cast<__nv_bfloat16*>(target), __nv_bfloat16(value));
-  } else if constexpr (std::is_same_v<T, std::int64_t>) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(target), value);
-  } else {
-    atomicAdd(target, value);
-  }
-#else
-  *target = convert<T>(convert<Wide<T> >(*target) + value);
-#endif
+  *target = convert<T>(convert<Wide<T>>(*target) + value);
 }
+#endif
 
 /// Reports an index outside [0, size).
 KOILA_SHARED bool in_range(std::int64_t index, std::int64_t size, Fault* fault) {

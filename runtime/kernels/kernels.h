@@ -30,7 +30,7 @@ void merge_moments(const Backend& backend, const Array& mean, const Array& varia
                    const Array& part_mean, const Array& part_variance, std::int64_t seen,
                    std::int64_t added);
 
-void softmax(const Backend& backend, const Array& out, const Array& x, bool zero_nan);
+void softmax(const Backend& backend, const Array& out, const Array& x, bool zero_masked);
 void topk(const Backend& backend, const Array& values, const Array& indices, const Array& x,
           bool largest);
 void merge_topk(const Backend& backend, const Array& values, const Array& indices,

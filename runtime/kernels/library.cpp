@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <optional>
 
 #include "runtime/execute/tensor_types.h"
@@ -17,6 +18,8 @@ namespace {
 using at::IntArrayRef;
 using at::Tensor;
 using MaybeTensor = std::optional<Tensor>;
+
+std::atomic<const Backend*> substitute = nullptr;
 
 /// One call of a kernel. It makes the first tensor's device current, and holds the others to it.
 class Launch {
@@ -34,6 +37,7 @@ class Launch {
     }
 #endif
     require(device_.is_cpu(), "this build of Koila has no kernels for ", device_);
+    if (const Backend* other = substitute.load()) return *other;
     static const bool kPortable = this_machine(/*cuda=*/false).portable;
     return cpu_backend(!kPortable);
   }
@@ -165,6 +169,8 @@ void avg_pool_tensors(const Tensor& target, const Tensor& source, IntArrayRef ke
 
 }  // namespace
 
+void substitute_cpu_backend(const Backend* backend) { substitute = backend; }
+
 TORCH_LIBRARY(koila, library) {
   const auto define = [&](const char* schema, auto function) {
     library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
@@ -200,7 +206,7 @@ TORCH_LIBRARY(koila, library) {
       "merge_moments(Tensor(a!) mean, Tensor(b!) variance, Tensor part_mean, "
       "Tensor part_variance, int seen, int added) -> ()",
       OnTensors<merge_moments>::call);
-  define("softmax(Tensor(a!) out, Tensor x, bool zero_nan) -> ()", OnTensors<softmax>::call);
+  define("softmax(Tensor(a!) out, Tensor x, bool zero_masked) -> ()", OnTensors<softmax>::call);
   define("topk(Tensor(a!) values, Tensor(b!) indices, Tensor x, bool largest) -> ()",
          OnTensors<topk>::call);
   define(

@@ -88,6 +88,7 @@ KOILA_SHARED T finished(const MapReduction& reduction, T total, T before) {
 /// Every register, and for each output a load, an instruction and a store.
 constexpr int kMaxMapSteps = kMaxMapRegisters + (3 * kMaxMapOutputs);
 
+#ifndef KOILA_GPU
 /// The shape is not empty, and all reductions are over the same loops.
 struct MapPass {
   DType compute = DType::f32;
@@ -109,5 +110,6 @@ inline int source_count(const MapStep& step) {
   }
   return step.kind == MapStep::Kind::store || step.kind == MapStep::Kind::reduce ? 1 : 0;
 }
+#endif
 
 }  // namespace koila

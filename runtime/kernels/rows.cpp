@@ -41,12 +41,12 @@ bool can_rank(const Array& values, const Array& indices, const Array& x) {
 
 }  // namespace
 
-void softmax(const Backend& backend, const Array& out, const Array& x, bool zero_nan) {
+void softmax(const Backend& backend, const Array& out, const Array& x, bool zero_masked) {
   require(is_floating(x.dtype) && out.dtype == x.dtype && out.sizes == x.sizes && is_writable(out),
           "softmax cannot write ", x, " to ", out);
   require(has_dense_rows(x) && has_dense_rows(out), "softmax needs a last dimension of stride 1");
   if (element_count(x.sizes) > 0) {
-    backend.softmax({row_work(x, out, out), zero_nan});
+    backend.softmax({row_work(x, out, out), zero_masked});
   }
 }
 

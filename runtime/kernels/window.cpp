@@ -50,4 +50,10 @@ Window window_between(std::string_view name, const Array& x, const Array& y,
   return window;
 }
 
+bool is_pointwise(const Window& window) {
+  return std::ranges::all_of(window.axes, [](const WindowAxis& axis) {
+    return axis.kernel == 1 && axis.padding == 0 && axis.in == axis.out;
+  });
+}
+
 }  // namespace koila

@@ -31,6 +31,7 @@ struct Window {
   std::int64_t taps = 1;
 };
 
+#ifndef KOILA_GPU
 struct WindowOptions {
   std::span<const std::int64_t> kernel;
   std::span<const std::int64_t> stride;
@@ -42,6 +43,10 @@ struct WindowOptions {
 /// one's spatial sizes into the other's. With `may_overhang`, those may be rounded up.
 Window window_between(std::string_view name, const Array& x, const Array& y,
                       const WindowOptions& options, bool may_overhang);
+
+/// True if each output position reads the same position of the input, and no other.
+bool is_pointwise(const Window& window);
+#endif
 
 using Point = std::array<std::int64_t, 3>;
 

@@ -106,7 +106,7 @@ KOILA_SHARED T ordered(Opcode opcode, T a, T b, T c) {
     case Opcode::logical_xor:
       return truth<T>((a != 0) != (b != 0));
     case Opcode::relu_backward:
-      return b > 0 ? a : T{0};
+      return b <= 0 ? T{0} : a;
     default:
       return a != 0 ? b : c;
   }

@@ -10,9 +10,9 @@
 #include <limits>
 #include <numbers>
 
-#ifdef __CUDACC__
-#define KOILA_SHARED __host__ __device__ inline
-#else
+/// Marks a function that NVRTC compiles too. A GPU's program has its own definition, and of the
+/// standard library only what runtime/kernels/gpu/device/standard.h has.
+#ifndef KOILA_SHARED
 #define KOILA_SHARED inline
 #endif
 

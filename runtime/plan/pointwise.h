@@ -66,7 +66,7 @@ enum class Opcode : std::uint8_t {
   bitwise_and,
   bitwise_or,
   bitwise_xor,
-  relu_backward,       // b > 0 ? a : 0
+  relu_backward,       // b <= 0 ? 0 : a
   gelu_backward,       // a * gelu'(b)
   gelu_tanh_backward,  // a * gelu_tanh'(b)
   // Three operands.

@@ -46,6 +46,28 @@ Size cpu_matmul_scratch(DType dtype, const Shape& out, const Size& k) {
   return max(onednn_matmul_scratch(out, k), widened + packing_bytes({rows, columns}, depth));
 }
 
+Size cuda_conv_scratch(ConvPart part, DType dtype, const Shape& x, const Shape& weight,
+                       const Shape& y) {
+  const auto sample = [&](const Shape& shape) {
+    return element_bytes(dtype) * product(Shape(shape.begin() + 1, shape.end()));
+  };
+  const auto slab = [&](const Size& bytes) {
+    return min(x[0] * bytes, max(bytes, kCudaSlabBytes));
+  };
+  const Size both = sample(x) + sample(y);
+  // The weight in channels-last, or its gradient.
+  const Size weights = element_bytes(dtype) * product(weight);
+  // Beside that, ATen allocates a slab's result. In float64 it also lays the operands out anew.
+  Size activations = slab(both);
+  if (dtype != DType::f64) {
+    activations =
+        part == ConvPart::weight_grad ? 0 : slab(sample(part == ConvPart::forward ? y : x));
+  }
+  // cuDNN does not promise its workspace. This allows for padded operands and a transformed weight.
+  const Size workspace = min(x[0] * both, kCudaSlabBytes) + (4 * weights);
+  return weights + activations + workspace + (4 * kCudaRounding);
+}
+
 }  // namespace
 
 Size onednn_matmul_scratch(const Shape& out, const Size& k) {
@@ -55,9 +77,8 @@ Size onednn_matmul_scratch(const Shape& out, const Size& k) {
 }
 
 Size matmul_scratch(DType dtype, const Shape& out, const Size& k) {
-  const Size large = min(floor_div(multiplications(out, k), kLargeCudaProduct), 1);
-  return by_device(cpu_matmul_scratch(dtype, out, k),
-                   max(large * kCublasWorkspaceBytes, kLeastCublasWorkspaceBytes));
+  // ATen keeps one workspace for cuBLAS, which the reserve covers.
+  return by_device(cpu_matmul_scratch(dtype, out, k), 0);
 }
 
 Size onednn_conv_scratch(ConvPart part, DType dtype, const Shape& weight, const Shape& y) {
@@ -70,8 +91,8 @@ Size onednn_conv_scratch(ConvPart part, DType dtype, const Shape& weight, const 
                           multiplications(y, weight[1] * taps));
 }
 
-Size conv_scratch(ConvPart part, DType dtype, const Shape& /*x*/, const Shape& weight,
-                  const Shape& y, std::int64_t groups) {
+Size conv_scratch(ConvPart part, DType dtype, const Shape& x, const Shape& weight, const Shape& y,
+                  std::int64_t groups) {
   Shape positions = y;
   positions.at(1) = 1;
   const Size count = product(positions);
@@ -79,18 +100,16 @@ Size conv_scratch(ConvPart part, DType dtype, const Shape& /*x*/, const Shape& w
   const Size outputs = floor_div(weight[0], groups);
   const bool widens = part == ConvPart::input_grad && element_bytes(dtype) == 2;
   const Size patch = groups * width * (widens ? 4 : element_bytes(dtype));
-  const auto patches = [&](std::int64_t bytes) {
-    return min(count * patch, max(bytes, kMinPatches * patch));
-  };
+  const Size patches = min(count * patch, max(kCpuPatchBytes, kMinPatches * patch));
   Size multiplying = cpu_matmul_scratch(dtype, {groups, outputs, width}, count);
   if (part == ConvPart::forward) {
     multiplying = cpu_matmul_scratch(dtype, {groups, count, outputs}, width);
   } else if (part == ConvPart::input_grad) {
     multiplying = cpu_matmul_scratch(dtype, {groups, count, width}, outputs);
   }
-  return by_device(max(patches(kCpuPatchBytes) + kCpuRounding + multiplying,
-                       onednn_conv_scratch(part, dtype, weight, y)),
-                   patches(kCudaPatchBytes) + kCudaRounding + kCublasWorkspaceBytes);
+  return by_device(
+      max(patches + kCpuRounding + multiplying, onednn_conv_scratch(part, dtype, weight, y)),
+      cuda_conv_scratch(part, dtype, x, weight, y));
 }
 
 Size map_scratch(const Shape& shape, const std::vector<Shape>& reduced_outputs) {

@@ -9,7 +9,7 @@ namespace koila {
 /// The most elements that a thread of map holds of one value, and so of one reduction's totals.
 constexpr std::int64_t kMapTile = 512;
 /// The most partial totals that map holds for one output on a GPU.
-constexpr std::int64_t kCudaPartials = std::int64_t{1} << 17U;
+constexpr std::int64_t kCudaPartials = std::int64_t{1} << 18U;
 /// A GPU thread of map reduces at least this many elements before it hands on a partial total.
 constexpr std::int64_t kCudaElementsPerPartial = 32;
 
@@ -23,14 +23,11 @@ constexpr std::int64_t kProductGrain = std::int64_t{1} << 18U;
 
 /// The edge of the blocks in which 16-bit matrices are widened, where the CPU has no 16-bit form.
 constexpr std::int64_t kWidenedBlock = 256;
-/// cuBLAS gets the least that it is sure to work with, or if a product is large, the most.
-constexpr std::int64_t kLeastCublasWorkspaceBytes = std::int64_t{16} << 10U;
-constexpr std::int64_t kLargeCudaProduct = std::int64_t{1} << 24U;  // multiplications
-constexpr std::int64_t kCublasWorkspaceBytes = std::int64_t{4} << 20U;
 
 /// A convolution without a library makes patches up to these bytes, but no fewer than kMinPatches.
 constexpr std::int64_t kCpuPatchBytes = std::int64_t{256} << 10U;
-constexpr std::int64_t kCudaPatchBytes = std::int64_t{32} << 20U;
 constexpr std::int64_t kMinPatches = 64;
+/// A GPU convolves as many samples at a time as have these bytes of input and output, or one.
+constexpr std::int64_t kCudaSlabBytes = std::int64_t{64} << 20U;
 
 }  // namespace koila

@@ -8,7 +8,6 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(bool onednn) : onednn_(onednn) {}
 
-  [[nodiscard]] bool is_cuda() const override { return false; }
   [[nodiscard]] Scratch allocate(std::int64_t bytes) const override { return cpu::allocate(bytes); }
   void map(const MapPass& pass) const override { cpu::map(pass); }
   void launch(const GridKernel& kernel, const Grid& grid) const override {
@@ -18,7 +17,7 @@ class CpuBackend final : public Backend {
   void topk(const Topk& work) const override { cpu::topk(work); }
   void multiply(const Product& product) const override { cpu::multiply(product, onednn_); }
   [[nodiscard]] bool convolve(const Convolution& convolution) const override {
-    return onednn_ && cpu::onednn_convolve(convolution);
+    return onednn_ && !is_pointwise(convolution.window) && cpu::onednn_convolve(convolution);
   }
 
  private:

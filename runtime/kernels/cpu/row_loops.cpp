@@ -22,7 +22,7 @@ void for_each_piece(std::int64_t begin, std::int64_t end, const Visitor& visit) 
 }
 
 template <class T>
-void softmax_row(T* out, const T* x, std::int64_t length, bool zero_nan) {
+void softmax_row(T* out, const T* x, std::int64_t length, bool zero_masked) {
   using W = Wide<T>;
   constexpr int kPiece = 1024;  // short enough for a sum in W
   W top = identity_of<W>(Reduction::max);
@@ -30,6 +30,10 @@ void softmax_row(T* out, const T* x, std::int64_t length, bool zero_nan) {
     const auto read = [&](int i) { return convert<W>(x[start + i]); };
     top = combine(Reduction::max, top, reduce_run<Reduction::max, W>(count, read));
   });
+  if (zero_masked && top == identity_of<W>(Reduction::max)) {
+    std::fill_n(out, length, T{});
+    return;
+  }
   // Rounding the exponentials to 16 bits would lose too much, so those are computed twice.
   const auto exponential = [&](std::int64_t i) { return float_math::exp(convert<W>(x[i]) - top); };
   double sum = 0;
@@ -42,10 +46,6 @@ void softmax_row(T* out, const T* x, std::int64_t length, bool zero_nan) {
       return value;
     });
   });
-  if (zero_nan && is_nan(sum)) {
-    std::fill_n(out, length, T{});
-    return;
-  }
   const W scale = W{1} / static_cast<W>(sum);
 #pragma GCC ivdep
   for (std::int64_t i = 0; i < length; ++i) {
@@ -58,7 +58,7 @@ void softmax_rows(const Softmax& work, std::int64_t begin, std::int64_t end) {
   for (std::int64_t row = begin; row < end; ++row) {
     const auto offsets = offsets_at(work.rows, row);
     softmax_row(static_cast<T*>(work.out) + offsets[1], static_cast<const T*>(work.x) + offsets[0],
-                work.length, work.zero_nan);
+                work.length, work.zero_masked);
   }
 }
 

@@ -84,15 +84,17 @@ TEST_CASE("softmax agrees with ATen, in place and on masked rows") {
   const Dice dice;
   for (const auto type : kFloatingTypes) {
     for (const std::int64_t length : {1, 7, 48, 197, 5003}) {
-      for (const bool zero_nan : {false, true}) {
+      for (const bool zero_masked : {false, true}) {
         const Tensor x = (normal({3, 9, length + 2}, type) * 4).narrow(2, 1, length);
         x[0][1].fill_(-std::numeric_limits<double>::infinity());
         x[0][2][0] = -std::numeric_limits<double>::infinity();
         x[0][3][length / 2] = std::nan("");
-        const Tensor expected = x.to(at::kDouble).softmax(-1);
-        const Tensor out = zero_nan ? x : at::empty(x.sizes(), type);
-        run("softmax", {out, x, zero_nan});
-        CHECK_MESSAGE(close(out, zero_nan ? expected.nan_to_num(0) : expected), type, " ", length);
+        x[0][4][length / 2] = std::numeric_limits<double>::infinity();
+        const Tensor expected = zero_masked ? at::_safe_softmax(x.to(at::kDouble, false, true), -1)
+                                            : x.to(at::kDouble).softmax(-1);
+        const Tensor out = zero_masked ? x : at::empty(x.sizes(), type);
+        run("softmax", {out, x, zero_masked});
+        CHECK_MESSAGE(close(out, expected), type, " ", length);
       }
     }
   }

@@ -50,6 +50,8 @@ class Mirror {
 
 }  // namespace
 
+bool runs_gpu_forms() { return gpu_is_emulated || device().is_cuda(); }
+
 std::int64_t run(const std::string& name, std::vector<c10::IValue> arguments) {
   Mirror mirror;
   std::ranges::transform(arguments, arguments.begin(), std::ref(mirror));

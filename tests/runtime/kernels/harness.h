@@ -23,6 +23,11 @@ using Ints = std::vector<std::int64_t>;
 
 constexpr std::array kFloatingTypes{at::kFloat, at::kDouble, at::kHalf, at::kBFloat16};
 
+/// Set by tests/gpu_source, which runs the GPU's forms on CPU tensors.
+inline bool gpu_is_emulated = false;
+/// True on a GPU, its stand-in, or that emulation.
+bool runs_gpu_forms();
+
 /// Calls koila::NAME, and returns the most bytes that it held beside its arguments.
 std::int64_t run(const std::string& name, std::vector<c10::IValue> arguments);
 /// The message of the Error that koila::NAME throws, or "" if it throws none.

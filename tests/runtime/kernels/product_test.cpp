@@ -129,7 +129,8 @@ void check_conv(Dice& dice, const ConvCase& conv) {
   const Tensor expected = dw + out.nan_to_num(0);
   CHECK(run("conv_weight_grad", {out, x, dy, stride, padding, dilation, groups, accumulate}) <=
         bound(ConvPart::weight_grad));
-  CHECK(close(out, expected));
+  // cuDNN gives a gradient in its operands' type, which only then is added in float32.
+  CHECK(close(runs_gpu_forms() ? out.to(type) : out, expected));
 }
 
 TEST_CASE("a convolution and its gradients agree with ATen, within their scratch") {
