@@ -54,6 +54,16 @@ TEST_CASE("a plan's own loss can be scaled before backward") {
   CHECK(error(weight_of(runner).grad(), w.grad()) < kClose);
 }
 
+TEST_CASE("step() refuses to pass over a parameter's hook") {
+  Runner runner = sample::runner({}, {});
+  const unsigned hook =
+      weight_of(runner).register_hook([](const at::Tensor& g) { return g.neg(); });
+  CHECK_THROWS_WITH_AS(runner.step(batch(4)), Contains("'w' has a hook"), Error);
+  weight_of(runner).remove_hook(hook);
+  runner.step(batch(4));
+  CHECK(weight_of(runner).grad().defined());
+}
+
 TEST_CASE("a gradient for an output beside the plan's own loss is an error") {
   Runner runner = sample::runner({.output_beside_loss = true}, {});
   const StepResult refused = runner.forward(batch(9));

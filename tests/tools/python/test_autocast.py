@@ -41,6 +41,7 @@ class Mixed(nn.Module):
     def forward(self, x):
         h = self.block(self.image(x).mT)
         scores = torch.einsum("btc,cd->btd", h, self.mixing)
+        h = h * functional.cosine_similarity(scores, h, 2)[..., None]
         return scores, h, functional.mse_loss(scores, h, reduction="none")
 
 

@@ -117,8 +117,8 @@ def _refuse_untying(weights: dict[str, Tensor], traced: Trace) -> None:
         for other, name in sharers[weight.untyped_storage().data_ptr()].items():
             if other != id(weight):
                 raise CaptureError(
-                    f"{key} shares its memory with {name} and has gaps, so a plan would untie them. "
-                    "Keep one weight, and take the view in forward, as in weight[:, :8]"
+                    f"{key} shares its memory with {name} and has gaps, so a plan would untie "
+                    "them. Keep one weight, and take the view in forward, as in weight[:, :8]"
                 )
 
 

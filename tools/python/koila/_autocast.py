@@ -58,6 +58,8 @@ def _is_autocast(node: Node, result: Tensor) -> bool:
         return True
     if operator.is_view or operator._schema.is_mutable or torch.Tag.pointwise in operator.tags:
         return False
+    if result.dtype == torch.float32:  # widening changes no value, whoever does it
+        return True
     args, kwargs = map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
     try:
         return next(tensors_in(operator(*args, **kwargs))).dtype != result.dtype
