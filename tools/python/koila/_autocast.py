@@ -37,7 +37,7 @@ def _cast_operands(node: Node) -> None:
     others = [
         operand
         for operand in node.all_input_nodes
-        if _is_eligible(value := operand.meta.get("val")) and value.dtype != result.dtype
+        if _is_eligible(operand.meta.get("val")) and operand.meta["val"].dtype != result.dtype
     ]
     for operand in others if others and _is_autocast(node, result) else ():
         with node.graph.inserting_before(node):

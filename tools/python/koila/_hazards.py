@@ -82,7 +82,7 @@ def weights_of(module: nn.Module) -> dict[str, Tensor]:
 
 def assigned_attributes(reads: Reads) -> list[Assignment]:
     """What each call must set as forward did. A value that a plan lacks must not be stale."""
-    assignments = []
+    assignments: list[Assignment] = []
     for key, module in reads.modules.items():
         if key not in reads.paths or isinstance(module, nn.RNNBase):  # which relists its weights
             continue
