@@ -29,8 +29,8 @@ constexpr std::string_view kSaveTheModel =
 
 Graph import_archive(const Blob& file, const ImportOptions& options) {
   const Archive archive(file);
-  if (archive.has("archive_format")) return import_aten(read_exported(archive), options);
-  if (archive.has("constants.pkl")) return import_aten(read_script(file, options), options);
+  if (archive.has("archive_format")) return import_exported(archive, options);
+  if (archive.has("constants.pkl")) return import_script(file, options);
   if (archive.has("data.pkl")) refuse_pickle(text_of(archive.read("data.pkl")));
   if (archive.has("serialized_exported_program.json")) {
     fail("this is an exported program of an old format. Save it with PyTorch 2.9 or later");

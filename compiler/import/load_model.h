@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "compiler/ir/graph.h"
 #include "compiler/ops/layers.h"
@@ -18,6 +19,14 @@ struct ImportOptions {
   bool inference = false;               // no dropout, running statistics, no updates
   std::optional<Statistics> batchnorm;  // by default what the file says
   bool scored = false;  // a loss will read the outputs, so their sizes cannot depend on the data
+
+  // What a file has lost is refused only if the step needs it, which these tell.
+  std::vector<std::string> train;        // --train
+  std::vector<std::string> freeze;       // --freeze
+  std::vector<std::string> grad_inputs;  // --grad-input
+  bool names_outputs = false;            // --output or --loss-output, so no other output is wanted
+  bool as_exported = false;              // --as-exported
+  bool is_loss = false;  // the file is --loss-model's, whose weights get the prefix "loss."
 };
 
 /// Reads a model, whose kind is told from its content. Throws Error.

@@ -42,10 +42,16 @@ Graph load_with_loss(const std::filesystem::path& path, const std::filesystem::p
   if (loss.empty()) return model;
 
   // The loss is read twice: for its inputs' names, and then at the sizes that the model gives them.
-  ImportOptions of_loss{
-      .example = options.example, .inference = options.inference, .batchnorm = options.batchnorm};
+  ImportOptions of_loss{.inference = options.inference,
+                        .batchnorm = options.batchnorm,
+                        .train = options.train,
+                        .freeze = options.freeze,
+                        .as_exported = options.as_exported,
+                        .is_loss = true};
+  const Graph unsized = load_model(loss, of_loss);
+  of_loss.example = options.example;
   const Bindings hints = hints_of(model);
-  for (const auto& [name, value] : loss_connections(model, load_model(loss))) {
+  for (const auto& [name, value] : loss_connections(model, unsized)) {
     const auto sizes = evaluate(model.type(value).shape, hints);
     of_loss.example[name] = {model.type(value).dtype, {sizes.begin(), sizes.end()}};
   }
@@ -150,6 +156,7 @@ Compilation compile(const std::filesystem::path& model, const CompileOptions& op
   if (options.with_eval && !options.inference) {
     importing.inference = true;
     importing.batchnorm.reset();
+    importing.names_outputs = true;  // it may lack those that the training step does
     eval = load_with_loss(model, options.loss_model, importing);
   }
   return {make_plan(std::move(graph), planning, std::move(eval)), budget};

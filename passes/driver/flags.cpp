@@ -86,6 +86,11 @@ ImportOptions read_import_options(const CompileOptions& options) {
                      options.batchnorm);
   }
   read.scored = !options.loss.empty() || !options.loss_model.empty();
+  read.train = options.train;
+  read.freeze = options.freeze;
+  read.grad_inputs = options.grad_inputs;
+  read.names_outputs = !options.outputs.empty() || !options.loss_outputs.empty();
+  read.as_exported = options.as_exported;
   for (const DimRange& range : read_dims(options)) read.dims[range.name] = range.most;
   for (const std::string& text : options.batch_axes) {
     const auto [name, value] = name_and_value(text);

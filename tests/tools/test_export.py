@@ -60,6 +60,32 @@ def test_a_tied_transpose_follows_its_weight(shell):
     check_runs_as_trained(shell, module, "trained.onnx")
 
 
+def test_what_the_optimiser_took_goes_back_into_the_file(shell):
+    rows = [nn.Unflatten(1, (4, 8)), nn.Linear(8, 8), nn.Flatten()]
+    module = nn.Sequential(*merged(), *rows).eval()
+    nn.init.zeros_(module[1].bias)
+    shell.export(module, X, dynamo=True, opset_version=20, verbose=False, training=None)
+    stored = {x.name for x in onnx.load(shell / "model.onnx").graph.initializer}
+    assert not stored & {"1.bias", "2.weight", "4.weight"}
+    train(shell, "--as-exported")
+    shell.run(f"{EXPORT} trained.onnx")
+    check_runs_as_trained(shell, module, "trained.onnx")
+
+
+def test_weights_in_constant_nodes_are_written(shell):
+    module = nn.Linear(32, 32)
+    shell.export(module, X)
+    proto = onnx.load(shell / "model.onnx")
+    while proto.graph.initializer:
+        tensor = proto.graph.initializer.pop()
+        node = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+        proto.graph.node.insert(0, node)
+    onnx.save(proto, shell / "model.onnx")
+    train(shell)
+    shell.run(f"{EXPORT} trained.onnx")
+    check_runs_as_trained(shell, module, "trained.onnx")
+
+
 def test_running_statistics_go_into_an_export_for_serving(shell):
     module = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32))
     shell.export(module, X)

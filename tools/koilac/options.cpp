@@ -29,6 +29,8 @@ void add_compile_options(CLI::App& app, CompileOptions& options) {
   one("--optimizer", options.optimizer, "none|sgd|momentum|adam",
       "Reserves its state; by default adam with auto or a percentage, and none with a size");
   one("--batchnorm", options.batchnorm, "batch|frozen|ghost", "By default what the file says");
+  app.add_flag("--as-exported", options.as_exported,
+               "Trains the file as it is, even where it shows that the module differed");
   one("--precision", options.precision, "file|bf16",
       "bf16 rounds matrix products and convolutions, and keeps float32 weights");
   one("--spill", options.spill, "DIR",

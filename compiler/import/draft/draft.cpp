@@ -6,6 +6,7 @@
 
 #include "compiler/import/compose/indexing.h"
 #include "compiler/import/compose/opaque.h"
+#include "compiler/import/draft/intent.h"
 #include "compiler/ops/operator.h"
 #include "runtime/plan/fail.h"
 
@@ -339,6 +340,22 @@ void Draft::resolve_selections() {
   }
 }
 
+void Draft::leave_out(const std::string& names, const std::string& reason, bool had_first) {
+  const bool has_loss = std::ranges::any_of(graph().outputs, [&](const Named& output) {
+    const Type& type = graph().type(output.value);
+    return is_floating(type.dtype) && type.shape.size() <= 1 && product(type.shape) == 1;
+  });
+  // Beside a loss, a plan returns only the outputs that are asked for.
+  const bool wanted =
+      options().scored ? had_first : !options().names_outputs && (options().inference || !has_loss);
+  if (wanted) {
+    throw IntentError(
+        concat("the outputs ", names, " cannot be made, since ", reason,
+               options().scored ? "" : ". Name the ones that you need with --output"));
+  }
+  note(concat("left out the outputs ", names, ", since ", reason));
+}
+
 /// An output whose size depends on the data must not stand in the way of a loss beside it.
 void Draft::resolve_or_leave_out() {
   Graph rest = graph();
@@ -360,10 +377,13 @@ void Draft::resolve_or_leave_out() {
     }
   }
   if (rest.outputs.empty()) fail("the size of ", names, " depends on the data, and ", reason);
+  const auto first = std::ranges::find_if(
+      graph().outputs, [&](const Named& x) { return is_floating(graph().type(x.value).dtype); });
+  const bool had_first =
+      first != graph().outputs.end() && depends_on_data(product(graph().type(first->value).shape));
   graph() = std::move(rest);
   selections_ = selections;
-  note(concat("warning: left out the outputs ", names, ", whose size depends on the data, since ",
-              reason));
+  leave_out(names, "their size depends on the data, and " + reason, had_first);
   resolve_selections();
 }
 

@@ -74,6 +74,10 @@ class Draft : public Builder {
   /// Dropout, or nothing under inference.
   std::pair<Expr, Expr> dropout(Expr x, double ratio, bool training);
 
+  /// Says that outputs which cannot be made are not among the graph's. Throws IntentError if a plan
+  /// would have had to return or score one of them.
+  void leave_out(const std::string& names, const std::string& reason, bool had_first);
+
   /// Makes literals of known values, and removes the nodes and constants that nothing reads.
   void finish();
 

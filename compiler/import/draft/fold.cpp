@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "compiler/import/compose/shapes.h"
+#include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/operator.h"
 #include "runtime/plan/arithmetic.h"
 
@@ -215,7 +216,8 @@ struct Folder {
     if (op.builtin == Operator::Builtin::reduce) return reduce(place);
     if (op.name == "aten::arange") return Size(place[0]);
     if (op.name == "aten::reshape") return (*x[0].elements)[position];
-    if (op.is_pointwise() || op.name == "aten::expand" || op.name == "aten::detach") {
+    if (op.is_pointwise() || op.name == "aten::expand" || op.name == "aten::detach" ||
+        op.name == kCustomGradient) {
       return x[0].at(place);
     }
     if (op.name != "aten::permute") return moved(place, result);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
+#include "compiler/import/draft/baked_batch.h"
+#include "compiler/import/draft/intent.h"
 #include "runtime/plan/fail.h"
 
 namespace koila {
@@ -18,6 +20,7 @@ struct Input {
   std::string name;
   Type type;
   std::optional<int> batch_axis;
+  std::optional<std::int64_t> traced_batch;
 };
 
 /// A free dimension of the file.
@@ -35,6 +38,7 @@ struct Interface {
   std::vector<Input> inputs;
   std::vector<Unknown> unknowns;
   std::optional<std::int64_t> exported_batch;  // the constant that kBatch stands for
+  std::vector<std::string> notes;
 };
 
 std::string identifier(std::string text) {
@@ -133,6 +137,8 @@ void add_input(Interface& interface, const DeclaredInput& declared, const Import
   }
   if (!suits)
     fail("the input '", input.name, "' is ", input.type, ", and the example's is ", *shown);
+  if (declared.traced && input.batch_axis && declared.traced->shape.size() == dims.size())
+    input.traced_batch = declared.traced->shape[*input.batch_axis].constant();
   interface.inputs.push_back(std::move(input));
 }
 
@@ -198,7 +204,9 @@ void check_given(const Interface& interface, Builder& builder) {
     if ((unknown.least && !builder.assume_at_most(*unknown.least, unknown.value)) ||
         (unknown.most && !builder.assume_at_most(unknown.value, *unknown.most))) {
       fail("the size ", unknown.spelling, " is ", builder.hint(unknown.value), ", outside ",
-           builder.source());
+           builder.source(), ", which is from ", unknown.least.value_or(1),
+           unknown.most ? concat(" to ", *unknown.most) : " up",
+           ". Export it with a Dim whose min and max allow that size");
     }
     if (unknown.given && builder.hint(unknown.value) != *unknown.given) {
       fail("the size ", unknown.spelling, " is given as ", *unknown.given,
@@ -228,6 +236,41 @@ bool merge_twins(Interface& interface, Builder& builder, const Size& left, const
   return false;
 }
 
+/// A trace that does not work at the usual batch size may still work at its own.
+bool prefer_traced_batch(Interface& interface) {
+  bool changed = false;
+  for (const Input& input : interface.inputs) {
+    if (input.traced_batch.value_or(0) < 1 || !input.batch_axis) continue;
+    const std::optional<Symbol> batch = input.type.shape[*input.batch_axis].symbol();
+    if (!batch) continue;
+    Unknown& unknown = *std::ranges::find(interface.unknowns, batch->name(), &Unknown::name);
+    if (unknown.given) continue;
+    unknown.given = input.traced_batch;
+    changed = true;
+  }
+  return changed;
+}
+
+/// Holds a trace to the batch size that it was made with, if that may be one of its constants.
+bool hold_traced_batch(Interface& interface, Draft& draft) {
+  for (const Input& input : interface.inputs) {
+    if (!input.traced_batch || !input.batch_axis) continue;
+    const std::int64_t traced = *input.traced_batch;
+    const std::optional<Symbol> batch = input.type.shape[*input.batch_axis].symbol();
+    const auto reason = batch ? find_traced_batch(draft, *batch, traced) : std::nullopt;
+    if (!reason) continue;
+    const std::string stays = concat(
+        "the trace is only for its batch of ", traced, ", since ", *reason,
+        ". Write x.size(0) for len(x), or if the number is another, trace with another batch size");
+    const auto unknown = std::ranges::find(interface.unknowns, batch->name(), &Unknown::name);
+    if (unknown->given.value_or(traced) != traced) fail(stays);
+    interface.notes.push_back(stays);
+    substitute(interface, *batch, traced, "forward");
+    return true;
+  }
+  return false;
+}
+
 void note_sizes(const Interface& interface, Builder& builder) {
   std::string defaults;
   std::string merged;
@@ -245,7 +288,7 @@ void note_sizes(const Interface& interface, Builder& builder) {
 }
 
 Graph settle(Interface interface, const ImportOptions& options, const Translate& translate) {
-  while (true) {  // each round removes a symbol
+  while (true) {  // each round removes a symbol, or gives one its size
     Graph graph;
     graph.hints = hints_for(interface);
     Draft draft(graph, options);
@@ -267,11 +310,19 @@ Graph settle(Interface interface, const ImportOptions& options, const Translate&
         substitute(interface, fixed.symbol, fixed.value, draft.source());
       }
       continue;
+    } catch (const Error&) {
+      if (!prefer_traced_batch(interface)) throw;
+      continue;
     }
     const auto merges = [&](const Guard& guard) {
       return guard.equal && merge_twins(interface, draft, guard.left, guard.right);
     };
     if (std::ranges::any_of(graph.guards, merges)) continue;
+    if (hold_traced_batch(interface, draft)) continue;
+    if (const auto exported = interface.exported_batch) {
+      if (const auto reason = find_baked_batch(draft, Symbol(kBatch), *exported)) fail(*reason);
+    }
+    for (const std::string& note : interface.notes) draft.note(note);
     note_sizes(interface, draft);
     draft.finish();
     return graph;
@@ -306,18 +357,20 @@ Graph settle_freed(std::vector<DeclaredInput> inputs, std::int64_t exported,
   return graph;
 }
 
-/// Tries the batch as a symbol first, and else keeps the file's.
+/// Tries the batch as a symbol first, where that is allowed, and else keeps the file's.
 Graph settle_fixed(const std::vector<DeclaredInput>& inputs, std::int64_t exported,
-                   ImportOptions options, const Translate& translate) {
-  std::string reason;
+                   ImportOptions options, const Translate& translate, FixedBatch fixed_batch) {
+  std::string reason = "the program was exported for that size alone";
   try {
-    return settle_freed(inputs, exported, options, translate);
+    if (fixed_batch != FixedBatch::kept) return settle_freed(inputs, exported, options, translate);
+  } catch (const IntentError&) {
+    throw;
   } catch (const Error& error) {
     reason = error.what();
   }
   const std::string stays =
       concat("the file fixes the batch at ", exported, ", and it cannot be freed: ", reason,
-             ". Export it with a dynamic batch axis");
+             ". For other sizes, export it with a dynamic batch axis");
   const auto asked = options.dims.extract(kBatch);
   bool differs = asked && asked.mapped() != exported;
   for (const DeclaredInput& input : inputs) {
@@ -336,7 +389,7 @@ Graph settle_fixed(const std::vector<DeclaredInput>& inputs, std::int64_t export
 }  // namespace
 
 Graph build_graph(std::vector<DeclaredInput> inputs, const ImportOptions& options,
-                  const Translate& translate) {
+                  const Translate& translate, FixedBatch fixed_batch) {
   for (const auto& [name, axis] : options.batch_axes) {
     if (std::ranges::count(inputs, name, &DeclaredInput::name) == 0) {
       fail("--batch-axis: the model has no input called '", name,
@@ -350,7 +403,7 @@ Graph build_graph(std::vector<DeclaredInput> inputs, const ImportOptions& option
     if (!input.dims) declare_like_example(input, options);
   }
   if (const auto exported = exported_batch(inputs, options))
-    return settle_fixed(inputs, *exported, options, translate);
+    return settle_fixed(inputs, *exported, options, translate, fixed_batch);
   return settle(interface_of(inputs, options), options, translate);
 }
 

@@ -31,7 +31,10 @@ struct DeclaredInput {
 /// Appends a model's nodes and outputs, given its inputs.
 using Translate = std::function<void(Draft&, const std::vector<Expr>& inputs)>;
 
+/// What becomes of a batch size that the file has as a constant. Chunks are possible either way.
+enum class FixedBatch : std::uint8_t { kept, freed_if_proved };
+
 Graph build_graph(std::vector<DeclaredInput> inputs, const ImportOptions& options,
-                  const Translate& translate);
+                  const Translate& translate, FixedBatch fixed_batch = FixedBatch::kept);
 
 }  // namespace koila

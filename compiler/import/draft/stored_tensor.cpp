@@ -100,6 +100,12 @@ bool is_transpose(const StoredTensor& a, const StoredTensor& b) {
   return true;
 }
 
+StoredTensor transposed(const StoredTensor& tensor) {
+  const Shape& shape = tensor.type.shape;
+  return read_strided({tensor.type.dtype, {shape[1], shape[0]}}, tensor.data, 0,
+                      {1, *shape[1].constant()});
+}
+
 StoredTensor read_strided(const Type& type, const Blob& storage, std::int64_t offset,
                           const std::vector<std::int64_t>& strides) {
   const std::vector<std::int64_t> shape = evaluate(type.shape, {});

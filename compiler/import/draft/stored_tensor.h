@@ -23,6 +23,9 @@ bool is_uniform(const StoredTensor& tensor);
 /// True if both are matrices, and one is the other's transpose bit for bit.
 bool is_transpose(const StoredTensor& a, const StoredTensor& b);
 
+/// Of a matrix.
+StoredTensor transposed(const StoredTensor& tensor);
+
 /// The row-major tensor that these strides, in elements, pick from `storage`. Nothing is copied if
 /// they are row-major already. Throws Error if they reach outside it.
 StoredTensor read_strided(const Type& type, const Blob& storage, std::int64_t offset,

@@ -87,6 +87,7 @@ class OnnxCall {
 
 using OnnxTable = std::map<std::string, Results (*)(OnnxCall&), std::less<>>;
 
+void add_onnx_attention(OnnxTable& table);
 void add_onnx_control(OnnxTable& table);
 void add_onnx_indexing(OnnxTable& table);
 void add_onnx_layers(OnnxTable& table);

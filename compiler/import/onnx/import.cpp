@@ -5,7 +5,9 @@
 #include <set>
 #include <unordered_map>
 
+#include "compiler/import/draft/intent.h"
 #include "compiler/import/onnx/call.h"
+#include "compiler/import/onnx/repairs.h"
 #include "compiler/import/onnx/weights.h"
 
 namespace koila {
@@ -19,8 +21,9 @@ constexpr std::int64_t kMaxCalls = 2'000'000;
 const OnnxTable& table() {
   static const OnnxTable all = [] {
     OnnxTable table;
-    for (const auto add : {add_onnx_control, add_onnx_indexing, add_onnx_layers, add_onnx_pointwise,
-                           add_onnx_reductions, add_onnx_shapes, add_onnx_windows}) {
+    for (const auto add :
+         {add_onnx_attention, add_onnx_control, add_onnx_indexing, add_onnx_layers,
+          add_onnx_pointwise, add_onnx_reductions, add_onnx_shapes, add_onnx_windows}) {
       add(table);
     }
     return table;
@@ -76,10 +79,16 @@ void remove_unread(OnnxModel& model) {
   model.graph.nodes = std::move(kept);
 }
 
-/// Removes what needs an unsupported operator, or the one that `failed` for this `reason`. Gives a
-/// note if outputs went. Throws Error if all did, or one that may be a loss.
-std::string prune_unsupported(OnnxModel& model, const std::string& failed,
-                              const std::string& reason) {
+struct Pruned {
+  std::string outputs;
+  std::string reason;
+  bool had_first = false;
+};
+
+/// Removes what needs an unsupported operator, or the one that `failed` for this `reason`. Says
+/// which outputs went, if any. Throws Error if all did, or one that may be a loss.
+std::optional<Pruned> prune_unsupported(OnnxModel& model, const std::string& failed,
+                                        const std::string& reason) {
   std::set<std::string> operators;
   std::set<std::string> lost;
   std::erase_if(model.graph.nodes, [&](const OnnxNode& root) {
@@ -98,8 +107,9 @@ std::string prune_unsupported(OnnxModel& model, const std::string& failed,
   for (const std::string& output : model.graph.outputs) {
     if (lost.contains(output)) dropped.insert(output);
   }
+  if (dropped.empty()) return {};
+  const bool had_first = lost.contains(model.graph.outputs[0]);
   std::erase_if(model.graph.outputs, [&](const auto& x) { return lost.contains(x); });
-  if (dropped.empty()) return "";
   const std::string cause = "these operators are not supported: " + joined(operators);
   if (model.graph.outputs.empty() || std::ranges::any_of(model.scalar_outputs, [&](const auto& x) {
         return dropped.contains(x);
@@ -107,8 +117,7 @@ std::string prune_unsupported(OnnxModel& model, const std::string& failed,
     fail(cause);
   }
   remove_unread(model);
-  return concat("warning: left out the outputs ", joined(dropped), ", since ",
-                reason.empty() ? cause : reason);
+  return Pruned{joined(dropped), reason.empty() ? cause : reason, had_first};
 }
 
 /// A file with a fixed batch holds tensors of that size, such as a class token for each sample or a
@@ -119,7 +128,7 @@ Results import_at_any_batch(OnnxCall& call) {
   const std::vector<OnnxValue> given = call.values;
   for (int dim = 0;;) {
     try {
-      return importer(call);
+      return import_repaired(call, importer);
     } catch (const SymbolIsFixed&) {
       bool changed = false;
       for (; !changed && dim < kLeadingDims; ++dim) {
@@ -157,9 +166,34 @@ struct Scope {
   }
 };
 
+std::vector<Expr> tensors_in(const OnnxValue& value) {
+  if (const auto* sequence = std::get_if<Sequence>(&value)) return *sequence;
+  return value.index() == 0 ? Sequence() : Sequence{tensor_in(value)};
+}
+
+/// A way through a node that is in doubt.
+struct Passage {
+  std::string source;
+  OnnxDoubt doubt;
+  std::vector<Expr> operands;
+  std::vector<Expr> results;
+};
+
 class Interpreter {
  public:
   Interpreter(const OnnxModel& model, Draft& draft) : model_(&model), draft_(&draft) {}
+
+  /// Once the graph has its outputs.
+  void refuse_doubted_gradients() const {
+    if (passages_.empty() || !wants_module_gradients(draft_->options())) return;
+    const GradientPaths paths(draft_->graph(), draft_->options());
+    for (const auto& [source, doubt, operands, results] : passages_) {
+      for (const Expr operand : operands) {
+        if (std::ranges::any_of(results, [&](Expr y) { return paths.cross(operand.id, y.id); }))
+          refuse_to_train(concat("the node ", source, " ", doubt.cause), doubt.remedy);
+      }
+    }
+  }
 
   std::vector<OnnxValue> run(const OnnxGraph& graph, Scope scope, std::vector<OnnxValue> inputs) {
     if (scope.depth > kMaxDepth)
@@ -209,6 +243,12 @@ class Interpreter {
     std::vector<OnnxValue> inputs;
     inputs.reserve(node.inputs.size());
     for (const std::string& name : node.inputs) inputs.push_back(scope.find(name));
+    for (const std::size_t i : node.repair.detached) inputs.at(i) = detach(tensor_in(inputs.at(i)));
+    Passage passage{draft_->source(), node.doubt};
+    for (std::size_t i = 0; i < inputs.size() && !node.doubt.cause.empty(); ++i) {
+      if (node.doubt.inputs.empty() || std::ranges::count(node.doubt.inputs, i) > 0)
+        std::ranges::copy(tensors_in(inputs[i]), std::back_inserter(passage.operands));
+    }
     const std::vector<OnnxValue> results = table().contains(full_name(node))
                                                ? run_importer(node, scope, std::move(inputs))
                                                : run_function(node, scope, std::move(inputs));
@@ -217,6 +257,10 @@ class Interpreter {
       if (i >= results.size()) fail("its output ", i, " is not supported");
       scope.values[node.outputs[i]] = results[i];
     }
+    if (passage.operands.empty()) return;
+    for (const OnnxValue& result : results)
+      std::ranges::copy(tensors_in(result), std::back_inserter(passage.results));
+    passages_.push_back(std::move(passage));
   }
 
   std::vector<OnnxValue> run_importer(const OnnxNode& node, const Scope& scope,
@@ -229,7 +273,7 @@ class Interpreter {
       draft_->set_source(source);
       return results;
     };
-    OnnxCall call{*draft_,  node, std::move(inputs), scope.opset, model_->producer == "pytorch",
+    OnnxCall call{*draft_,  node, std::move(inputs), scope.opset, model_->is_from_pytorch(),
                   run_inner};
     const Results results = import_at_any_batch(call);
     for (const OnnxAttribute& attribute : node.attributes) {
@@ -263,6 +307,7 @@ class Interpreter {
   const OnnxModel* model_;
   Draft* draft_;
   std::int64_t calls_ = 0;
+  std::vector<Passage> passages_;
 };
 
 Scope bind_weights(const OnnxWeights& weights, std::int64_t opset, Draft& draft) {
@@ -272,7 +317,8 @@ Scope bind_weights(const OnnxWeights& weights, std::int64_t opset, Draft& draft)
     draft.set_source(weight.name);
     if (!weight.transpose_of.empty()) {
       const Expr tied = tensor_in(scope.find(weight.transpose_of));
-      if (Leaf* leaf = draft.leaf_of(tied)) leaf->aliases.push_back(weight.name);
+      if (Leaf* leaf = draft.leaf_of(tied); leaf != nullptr && weight.name.starts_with("onnx::"))
+        leaf->aliases.push_back(weight.name);
       scope.values[weight.name] = transpose(tied, 0, 1);
     } else if (weight.role == Role::constant && weight.tensor.type.shape.size() != 1) {
       scope.values[weight.name] = draft.constant(weight.name, weight.tensor);
@@ -283,30 +329,48 @@ Scope bind_weights(const OnnxWeights& weights, std::int64_t opset, Draft& draft)
   return scope;
 }
 
+void record_update(Draft& draft, const std::string& state, const OnnxValue& value) {
+  if (draft.options().inference) return;
+  const Expr next = detach(tensor_in(value));
+  const auto leaf = std::ranges::find(draft.graph().leaves, state, &Leaf::name);
+  if (leaf == draft.graph().leaves.end() || leaf->role != Role::state ||
+      draft.graph().type(leaf->value) != next.type()) {
+    fail("the model changes '", state, "', which is only supported for a buffer that no size ",
+         "depends on");
+  }
+  draft.graph().updates.push_back({state, next.id});
+}
+
 Graph translate(OnnxModel model, const ImportOptions& options, const std::string& failed = "",
                 const std::string& reason = "") {
-  const std::string pruned = prune_unsupported(model, failed, reason);
+  const std::optional<Pruned> pruned = prune_unsupported(model, failed, reason);
   if (model.graph.opset < kOldestOpset || model.graph.opset > kNewestOpset) {
     fail("opset ", model.graph.opset, " is not supported: export it with one from ", kOldestOpset,
          " to ", kNewestOpset);
   }
-  OnnxWeights weights = take_weights(model, options);
-  if (!pruned.empty()) weights.notes.push_back(pruned);
-  const std::vector<std::string>& names = model.graph.outputs;
+  const OnnxWeights weights = take_weights(model, options);
+  const std::vector<std::string> names = model.graph.outputs;
   if (names.empty()) fail("the model has no outputs");
-  return build_graph(model.inputs, options, [&](Draft& draft, const std::vector<Expr>& inputs) {
+  for (const auto& [state, value] : weights.updates) model.graph.outputs.push_back(value);
+  const auto append = [&](Draft& draft, const std::vector<Expr>& inputs) {
+    Interpreter interpreter(model, draft);
     const std::vector<OnnxValue> outputs =
-        Interpreter(model, draft)
-            .run(model.graph, bind_weights(weights, model.graph.opset, draft),
-                 {inputs.begin(), inputs.end()});
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
+        interpreter.run(model.graph, bind_weights(weights, model.graph.opset, draft),
+                        {inputs.begin(), inputs.end()});
+    for (std::size_t i = 0; i < names.size(); ++i) {
       if (!std::holds_alternative<Expr>(outputs[i]))
         fail("the output '", names[i], "' is no tensor");
       const bool numbered = names[i].find_first_not_of("0123456789") == std::string::npos;
       draft.graph().outputs.push_back(
           {names.size() == 1 && numbered ? "output" : names[i], std::get<Expr>(outputs[i]).id});
     }
-  });
+    std::size_t next = names.size();
+    for (const auto& [state, value] : weights.updates) record_update(draft, state, outputs[next++]);
+    if (pruned) draft.leave_out(pruned->outputs, pruned->reason, pruned->had_first);
+    interpreter.refuse_doubted_gradients();
+    refuse_computed_weights(weights, draft.graph(), options);
+  };
+  return build_graph(model.inputs, options, append, FixedBatch::freed_if_proved);
 }
 
 }  // namespace
@@ -315,6 +379,8 @@ Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
   const std::string suppression = "NonMaxSuppression";
   try {
     return translate(model, options);
+  } catch (const IntentError&) {
+    throw;
   } catch (const Error& error) {
     // What a detector does to its boxes must not stand in the way of its losses.
     bool suppresses = false;
@@ -325,6 +391,8 @@ Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
     if (!suppresses) throw;
     try {
       return translate(model, options, suppression, error.what());
+    } catch (const IntentError&) {
+      throw;
     } catch (const Error&) {
       fail(error.what());
     }

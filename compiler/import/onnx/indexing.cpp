@@ -12,6 +12,14 @@ Ints first_axes(std::size_t count) {
   return {dims.begin(), dims.end()};
 }
 
+/// Going backwards from before the first element, ONNX starts at that element. Python takes none.
+Size backward_start(Draft& draft, const Size& start, const Size& size) {
+  const bool is_before =
+      start.constant().value_or(0) <= -kEndless ||
+      (start.constant().value_or(0) < kEndless && !draft.assume_at_most(0, start + size));
+  return is_before ? 0 : start;
+}
+
 Results slice_of(OnnxCall& c) {
   Expr x = c.input();
   const Shape starts = c.list("starts", 1).value_or(Shape());
@@ -23,7 +31,9 @@ Results slice_of(OnnxCall& c) {
     fail("its starts, ends, axes and steps differ in number");
   }
   for (std::size_t i = 0; i < starts.size(); ++i) {
-    x = c.draft.range_of(x, wrap_dim(axes[i], x.rank()), starts[i], ends[i], steps[i]);
+    const int dim = wrap_dim(axes[i], x.rank());
+    const Size start = steps[i] < 0 ? backward_start(c.draft, starts[i], x.size(dim)) : starts[i];
+    x = c.draft.range_of(x, dim, start, ends[i], steps[i]);
   }
   return x;
 }

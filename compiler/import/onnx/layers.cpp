@@ -71,19 +71,20 @@ Results group_normalization(OnnxCall& c) {
 Results drop(OnnxCall& c) {
   c.ignore("seed");
   const double ratio = c.has(1) ? c.draft.number(c.input(1)) : c.number("ratio", 0.5);
-  // Before opset 12 a file has no mode, and PyTorch writes the node only in training.
-  const bool training = c.opset < 12 ? c.from_pytorch : c.has(2) && c.draft.number(c.input(2)) != 0;
+  // PyTorch gives no mode before opset 12, or inside attention, and then means that it drops.
+  const bool training = c.has(2) ? c.draft.number(c.input(2)) != 0 : c.from_pytorch;
   const auto [y, mask] = c.draft.dropout(c.input(), ratio, training);
   return std::vector{y, c.opset < 10 ? cast(mask, y.dtype()) : mask};
 }
 
 Results class_loss(OnnxCall& c) {
-  c.draft.pools_batch();
   ClassLoss loss{c.optional(2)};
   if (c.has(2)) c.draft.freeze(c.input(2));
   if (const auto* index = c.find<std::int64_t>("ignore_index")) loss.ignore_index = *index;
   loss.reduction = std::array{Reduction::mean, Reduction::sum,
                               Reduction::none}[c.choice("reduction", {"mean", "sum", "none"})];
+  // A sum may have been divided by a batch size of 1, which leaves no trace.
+  if (loss.reduction != Reduction::sum) c.draft.pools_batch();
   if (c.node.op == "NegativeLogLikelihoodLoss") return nll_loss(c.input(0), c.input(1), loss);
   return std::vector{cross_entropy(c.input(0), c.input(1), loss), log_softmax(c.input(), 1)};
 }

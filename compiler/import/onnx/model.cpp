@@ -9,6 +9,8 @@
 #include <cstring>
 #include <set>
 
+#include "compiler/import/onnx/repairs.h"
+#include "compiler/import/torch/stack_trace.h"
 #include "runtime/files/mapped_file.h"
 #include "runtime/plan/fail.h"
 
@@ -58,22 +60,37 @@ std::string path_of(const onnx::NodeProto& node) {
   return scopes.substr(start + 1, end - start - 1) + "/" + node.name();
 }
 
-/// The dynamo exporter records the operator that a node came from.
-bool was_max_along_dim(const onnx::NodeProto& node) {
-  const std::string origin = look_up(node.metadata_props(), "pkg.torch.onnx.fx_node");
-  return origin.find("[target=torch.ops.aten.max.dim]") != std::string::npos ||
-         origin.find("[target=torch.ops.aten.min.dim]") != std::string::npos;
+std::shared_ptr<const FxCall> call_of(const onnx::NodeProto& node) {
+  const auto entry = [&](std::string_view key) { return look_up(node.metadata_props(), key); };
+  std::optional<FxCall> call = read_fx_call(entry("pkg.torch.onnx.fx_node"));
+  if (!call) return nullptr;
+  call->rule = entry("pkg.onnxscript.rewriter.rule_name");
+  const std::string stack = entry("pkg.torch.onnx.stack_trace");
+  const std::size_t scopes = read_quoted(entry("pkg.torch.onnx.class_hierarchy")).size();
+  call->in_inlined_block = ran_in_inlined_block(stack);
+  // The last scope is the operator.
+  call->in_custom_function = ran_in_custom_function(stack, std::max<std::size_t>(scopes, 1) - 1);
+  return std::make_shared<const FxCall>(*std::move(call));
 }
 
-/// The legacy exporter writes max(dim) as two nodes, and keeps the second if the indices are used.
-void mark_paired_extremes(std::vector<OnnxNode>& nodes) {
-  std::set<std::pair<std::string, std::string>> located;
-  for (const OnnxNode& node : nodes) {
-    if ((node.op == "ArgMax" || node.op == "ArgMin") && !node.inputs.empty())
-      located.emplace("Reduce" + node.op.substr(3), node.inputs[0]);
+/// A size that the user named is listed under the exporter's own symbol, so the order must tell.
+void bound_sizes(std::vector<DeclaredInput>& inputs, const std::vector<SizeRange>& ranges) {
+  std::vector<std::string> names;
+  for (const DeclaredInput& input : inputs) {
+    for (const DeclaredDim& dim : input.dims.value_or(std::vector<DeclaredDim>())) {
+      if (!dim.name.empty() && std::ranges::count(names, dim.name) == 0) names.push_back(dim.name);
+    }
   }
-  for (OnnxNode& node : nodes) {
-    if (!node.inputs.empty() && located.contains({node.op, node.inputs[0]})) node.picks_one = true;
+  for (DeclaredInput& input : inputs) {
+    if (!input.dims) continue;
+    for (DeclaredDim& dim : *input.dims) {
+      auto range = std::ranges::find(ranges, dim.name, &SizeRange::symbol);
+      if (range == ranges.end() && names.size() == ranges.size())
+        range = ranges.begin() + (std::ranges::find(names, dim.name) - names.begin());
+      if (range == ranges.end() || dim.name.empty()) continue;
+      if (range->least > 1) dim.least = range->least;
+      dim.most = range->most;
+    }
   }
 }
 
@@ -86,30 +103,34 @@ class Reader {
     if (proto.sparse_initializer_size() > 0) fail("sparse initializers are not supported");
     OnnxGraph graph;
     std::map<std::string, std::string> kinds;
+    std::map<std::string, std::string> origins;
     for (const auto* values : {&proto.value_info(), &proto.input()}) {
       for (const auto& value : *values) {
         kinds[value.name()] +=
             look_up(value.metadata_props(), "pkg.torch.export.graph_signature.InputSpec.kind");
+        origins[value.name()] +=
+            look_up(value.metadata_props(), "pkg.onnxscript.optimizer.folded_from");
       }
     }
     std::set<std::string> given;
     for (const TensorProto& initializer : proto.initializer()) {
-      graph.initializers.push_back(
-          {initializer.name(), tensor(initializer), kinds[initializer.name()]});
+      graph.initializers.push_back({initializer.name(), tensor(initializer),
+                                    kinds[initializer.name()],
+                                    read_quoted(origins[initializer.name()])});
       given.insert(initializer.name());
     }
     for (const auto& input : proto.input()) {
       if (!given.contains(input.name())) graph.inputs.push_back(input.name());
     }
     for (const auto& output : proto.output()) graph.outputs.push_back(output.name());
-    for (const auto& each : proto.node()) graph.nodes.push_back(node(each));
+    add_nodes(proto, graph);
     return graph;
   }
 
   OnnxGraph function(const onnx::FunctionProto& proto) {
     OnnxGraph graph{{proto.input().begin(), proto.input().end()},
                     {proto.output().begin(), proto.output().end()}};
-    for (const auto& each : proto.node()) graph.nodes.push_back(node(each));
+    add_nodes(proto, graph);
     for (const auto& each : proto.attribute_proto()) graph.defaults.push_back(attribute(each));
     graph.opset = opset_of(proto);
     return graph;
@@ -151,6 +172,15 @@ class Reader {
   }
 
  private:
+  template <class Proto>
+  void add_nodes(const Proto& proto, OnnxGraph& graph) {
+    for (const auto& each : proto.node()) {
+      graph.nodes.push_back(node(each));
+      graph.nodes.back().position = graph.nodes.size() - 1;
+    }
+    repair_from_records(graph);
+  }
+
   OnnxNode node(const onnx::NodeProto& proto) {
     OnnxNode node{
         path_of(proto),
@@ -159,7 +189,7 @@ class Reader {
         {proto.input().begin(), proto.input().end()},
         {proto.output().begin(), proto.output().end()}};
     if (node.name.empty()) node.name = node.outputs.empty() ? node.op : node.outputs[0];
-    node.picks_one = (node.op == "ReduceMax" || node.op == "ReduceMin") && was_max_along_dim(proto);
+    node.call = call_of(proto);
     for (const auto& each : proto.attribute()) node.attributes.push_back(attribute(each));
     return node;
   }
@@ -282,8 +312,7 @@ void write_attribute(const OnnxAttribute& attribute, AttributeProto& proto) {
 onnx::TypeProto write_type(const Type& type) {
   onnx::TypeProto proto;
   auto& tensor = *proto.mutable_tensor_type();
-  tensor.set_elem_type(
-      std::ranges::find(kTypes, type.dtype, &std::pair<int, DType>::second)->first);
+  tensor.set_elem_type(onnx_code(type.dtype));
   tensor.mutable_shape();
   for (const Size& size : type.shape) {
     auto& dim = *tensor.mutable_shape()->add_dim();
@@ -314,6 +343,10 @@ DType onnx_dtype(std::int64_t code) {
        " is not supported");
 }
 
+int onnx_code(DType dtype) {
+  return std::ranges::find(kTypes, dtype, &std::pair<int, DType>::second)->first;
+}
+
 OnnxModel parse_onnx(const Blob& file, const fs::path& path) {
   if (file.bytes.size() > INT_MAX) {
     fail("an ONNX file cannot be over 2 GiB: export it with its weights as external data");
@@ -330,12 +363,19 @@ OnnxModel parse_onnx(const Blob& file, const fs::path& path) {
   const auto is_recorded = [](const onnx::NodeProto& node) {
     return node.metadata_props_size() > 0;
   };
-  if (model.producer == "pytorch" && std::ranges::none_of(proto->graph().node(), is_recorded))
-    mark_paired_extremes(model.graph.nodes);
+  if (model.is_from_pytorch() && std::ranges::none_of(proto->graph().node(), is_recorded))
+    repair_from_patterns(model.graph);
   for (const auto& input : proto->graph().input()) {
-    if (std::ranges::count(model.graph.inputs, input.name()) > 0)
-      model.inputs.push_back(declare(input));
+    if (std::ranges::count(model.graph.inputs, input.name()) == 0) continue;
+    model.inputs.push_back(declare(input));
+    const std::string first = look_up(input.metadata_props(), "pkg.torch.onnx.original_node_name");
+    model.input_placeholders[input.name()] = first.empty() ? input.name() : first;
   }
+  const auto entry = [&](const std::string& key) {
+    return look_up(proto->graph().metadata_props(), "pkg.torch.export.ExportedProgram." + key);
+  };
+  model.signature = read_fx_signature(entry("graph_signature"));
+  bound_sizes(model.inputs, read_size_ranges(entry("range_constraints")));
   for (const auto& output : proto->graph().output()) {
     if (output.type().tensor_type().shape().dim_size() == 0)
       model.scalar_outputs.push_back(output.name());

@@ -8,10 +8,12 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
 #include "compiler/import/draft/inputs.h"
+#include "compiler/import/onnx/records.h"
 
 namespace koila {
 
@@ -26,6 +28,25 @@ struct OnnxAttribute {
       value;
 };
 
+/// How the module differed from what a node says.
+struct OnnxRepair {
+  std::vector<std::size_t> detached;        // inputs that got no gradient
+  std::optional<std::int64_t> padding_row;  // of a Gather: it got no gradient
+  bool picks_one = false;   // a ReduceMax was max(dim), whose ties do not share the gradient
+  bool mask_hides = false;  // an Add's mask has the lowest number for minus infinity
+  bool zeroes_hidden_rows = false;  // a Softmax gave zeros for a row of minus infinity
+};
+
+/// Why a node's gradient may not be the module's. It matters only if a gradient passes there.
+struct OnnxDoubt {
+  std::string_view cause;  // follows the node's name; empty if there is no doubt
+  std::string_view remedy;
+  std::vector<std::size_t> inputs;  // empty for all
+};
+
+constexpr std::string_view kSaveAsPt2 = "Save the model with torch.export.save, which keeps that";
+constexpr std::string_view kExportUnoptimised = "Export it with optimize=False";
+
 struct OnnxNode {
   std::string name;
   std::string domain;  // empty for ONNX's own operators
@@ -33,15 +54,17 @@ struct OnnxNode {
   std::vector<std::string> inputs;  // an empty name is an absent input
   std::vector<std::string> outputs;
   std::vector<OnnxAttribute> attributes;
-  /// A ReduceMax or ReduceMin that was PyTorch's max(dim) or min(dim), in which ties do not share
-  /// the gradient.
-  bool picks_one = false;
+  std::size_t position = 0;            // among the file's nodes
+  std::shared_ptr<const FxCall> call;  // the dynamo exporter's record
+  OnnxRepair repair;
+  OnnxDoubt doubt;
 };
 
 struct OnnxInitializer {
   std::string name;
   StoredTensor tensor;
   std::string kind;  // PyTorch's mark, if any: PARAMETER, BUFFER or CONSTANT_TENSOR
+  std::vector<std::string> folded_from;  // what the dynamo exporter computed it from
 };
 
 /// A graph, or the body of a function.
@@ -60,6 +83,10 @@ struct OnnxModel {
   OnnxGraph graph;
   std::vector<std::string> scalar_outputs;     // or of a rank that the file does not give
   std::map<std::string, OnnxGraph> functions;  // by full_name
+  FxSignature signature;                       // from the dynamo exporter
+  std::map<std::string, std::string> input_placeholders;  // what its records call each input
+
+  [[nodiscard]] bool is_from_pytorch() const { return producer == "pytorch"; }
 };
 
 /// "Relu", or with a domain, "com.microsoft::Gelu".
@@ -67,6 +94,7 @@ std::string full_name(const OnnxNode& node);
 
 /// Throws Error for a type that Koila lacks.
 DType onnx_dtype(std::int64_t code);
+int onnx_code(DType dtype);
 
 /// Weights that are in other files are mapped from the folder of `path`, and cannot be outside it.
 OnnxModel parse_onnx(const Blob& file, const std::filesystem::path& path);

@@ -29,7 +29,9 @@ Results reduce(OnnxCall& c) {
   Dims dims = wrap_dims(c.fixed_list("axes", 1).value_or(Ints()), x.rank());
   if (!c.flag("noop_with_empty_axes") && dims.empty()) dims = all_dims(x);
   if (c.node.op == "ReduceMean") c.draft.pools_batch();
-  const Expr y = c.node.picks_one && dims.size() == 1
+  const bool picks_one =
+      c.node.repair.picks_one && (c.node.op == "ReduceMax" || c.node.op == "ReduceMin");
+  const Expr y = picks_one && dims.size() == 1
                      ? first_extreme(x, dims[0], c.node.op == "ReduceMax").first
                      : reduced(c.node.op, x, dims);
   return c.flag("keepdims", true) ? y : squeeze(y, dims);

@@ -7,6 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "compiler/import/aten/assumptions.h"
+#include "compiler/import/torch/shared_storage.h"
+#include "compiler/import/torch/stack_trace.h"
 #include "runtime/plan/fail.h"
 
 namespace koila {
@@ -92,6 +95,19 @@ std::string source_of(const Json& node) {
   return path.empty() ? name : path + "/" + name;
 }
 
+/// A result's type, if it is one that PyTorch's default type can be.
+std::optional<DType> floating_result(const Json& node, const Json& graph) {
+  const Json& outputs = node.at("outputs");
+  if (outputs.empty() || !outputs[0].contains("as_tensor")) return {};
+  const std::string name = outputs[0].at("as_tensor").at("name");
+  if (!graph.contains("tensor_values") || !graph.at("tensor_values").contains(name)) return {};
+  const std::int64_t code = scalar_type(graph.at("tensor_values").at(name).at("dtype"));
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+    if (code == aten_code(dtype)) return dtype;
+  }
+  return {};
+}
+
 /// Reads one graph, whose names are its own.
 class GraphReader {
  public:
@@ -136,6 +152,7 @@ class GraphReader {
           node.arguments.push_back({input.at("name"), value(input.at("arg"))});
         }
       }
+      if (const auto dtype = floating_result(json, graph)) node.result_dtype = *dtype;
       add_results(json.at("outputs"), node);
       if (!node.blocks.empty()) adapt_control(node);
       block.nodes.push_back(std::move(node));
@@ -244,6 +261,25 @@ DeclaredInput declare(const std::string& name, const Json& meta) {
   return input;
 }
 
+/// Visits every object within `json`, whose nesting `parse` has bounded.
+template <class Visit>
+void for_each_object(const Json& json, const Visit& visit) {
+  if (json.is_object()) visit(json);
+  if (!json.is_structured()) return;
+  for (const Json& item : json) for_each_object(item, visit);
+}
+
+std::set<std::string> names_read(const Json& graph) {
+  std::set<std::string> names;
+  for (const char* part : {"nodes", "outputs"}) {
+    for_each_object(graph.at(part), [&](const Json& object) {
+      if (object.size() == 1 && object.contains("name"))
+        names.insert(object.at("name").get<std::string>());
+    });
+  }
+  return names;
+}
+
 class WeightReader {
  public:
   WeightReader(const Archive& archive, const std::string& model) : archive_(&archive) {
@@ -260,36 +296,46 @@ class WeightReader {
     }
   }
 
-  void add(AtenProgram& program, AtenVariable variable, const std::string& name, Role role) try {
+  void add(AtenProgram& program, AtenVariable variable, const std::string& name, Role role,
+           bool is_read) try {
     if (!entries_.contains(name)) fail("the file lacks it");
     const Json& entry = entries_.at(name);
     if (entry.at("use_pickle").get<bool>()) fail("it is pickled, which is never read");
     const Json& meta = entry.at("tensor_meta");
     if (role == Role::parameter && !meta.at("requires_grad").get<bool>()) role = Role::constant;
-    // Tied weights share a file and a place in it.
-    const auto [first, added] =
-        places_.try_emplace(entry.at("path_name").dump() + meta.dump(), program.weights.size());
-    if (!added && role == Role::parameter) {
-      AtenWeight& tied = program.weights[first->second];
+    // Tied weights share a file and a place in it, and the graph reads them under one name.
+    const auto [first, added] = places_.try_emplace(entry.at("path_name").dump() + meta.dump(),
+                                                    Place{program.weights.size(), is_read});
+    if (!added && role == Role::parameter && !(is_read && first->second.is_read)) {
+      first->second.is_read |= is_read;
+      AtenWeight& tied = program.weights[first->second.weight];
       tied.aliases.push_back(name);
       program.body.nodes.push_back(
           {"prim::Constant", name, {{"value", {tied.variable}}}, {variable}});
       return;
     }
-    const Type type =
-        stored_type(aten_dtype(scalar_type(meta.at("dtype"))), constants(meta.at("sizes")));
-    program.weights.push_back({variable, name, role,
-                               read_strided(type, archive_->read(entry.at("path_name")),
-                                            integer(meta.at("storage_offset").at("as_int")),
-                                            constants(meta.at("strides")))});
+    const Placement& at = placements.emplace_back(
+        Placement{name, entry.at("path_name"), integer(meta.at("storage_offset").at("as_int")),
+                  constants(meta.at("sizes")), constants(meta.at("strides"))});
+    const Type type = stored_type(aten_dtype(scalar_type(meta.at("dtype"))), at.sizes);
+    program.weights.push_back(
+        {variable, name, role,
+         read_strided(type, archive_->read(at.storage), at.offset, at.strides)});
   } catch (const Error& error) {
     fail("the weight '", name, "': ", error.what());
   }
 
+  std::vector<Placement> placements;
+
  private:
+  struct Place {
+    std::size_t weight = 0;
+    bool is_read = false;
+  };
+
   const Archive* archive_;
   std::map<std::string, Json> entries_;
-  std::map<std::string, std::size_t> places_;
+  std::map<std::string, Place> places_;
 };
 
 /// Nests `leaves`, last first, as one of PyTorch's tree specifications says.
@@ -333,22 +379,76 @@ void read_outputs(const Json& module, const std::map<std::string, AtenVariable>&
   body.outputs = {nest(parse(tree).at(1), leaves)};
 }
 
-/// The graph only holds for sizes in the ranges that it was exported for. PyTorch gives 2 as the
-/// least of any free size, though its graphs hold for 1.
-void read_ranges(const Json& ranges, AtenProgram& program) {
+/// An input's size as `scale * symbol + shift`, the form that a Dim made from another has.
+struct Affine {
+  std::string symbol;
+  Size scale = 1;
+  Size shift = 0;
+};
+
+/// From SymPy's "Add(Mul(Integer(2), Symbol('s0', ...)), Integer(1))", or a part of that.
+std::optional<Affine> read_affine(std::string_view text) {
+  const auto skip = [&](std::string_view word) {
+    const bool found = text.starts_with(word);
+    if (found) text.remove_prefix(word.size());
+    return found;
+  };
+  const auto until = [&](char end) {
+    const std::string_view part = text.substr(0, text.find(end));
+    text.remove_prefix(std::min(text.size(), part.size() + 1));
+    return part;
+  };
+  Affine affine;
+  const bool shifted = skip("Add(");
+  const bool scaled = skip("Mul(Integer(");
+  if (scaled) affine.scale = parse_size(until(')'));
+  if (!skip(scaled ? ", Symbol('" : "Symbol('")) return {};
+  affine.symbol = until('\'');
+  until(')');
+  if ((scaled && !skip(")")) || (shifted && !skip(", Integer("))) return {};
+  if (shifted) affine.shift = parse_size(until(')'));
+  if (text != (shifted ? ")" : "") || affine.scale.constant() < 1) return {};
+  return affine;
+}
+
+/// The graph holds only for sizes in the ranges that it was exported for, and under its guards.
+void read_sizes(const Json& json, AtenProgram& program) {
+  const Json& ranges = json.at("range_constraints");
+  const Json& tensors = json.at("graph_module").at("graph").at("tensor_values");
+  program.assumptions = json.value("guards_code", std::vector<std::string>());
+  std::map<std::string, std::string> symbols;  // each in terms of the first size that has it
   for (DeclaredInput& input : program.inputs) {
-    for (DeclaredDim& dim : *input.dims) {
-      if (!ranges.contains(dim.name)) continue;
-      const Json& range = ranges.at(dim.name);
-      if (range.at("min_val").is_number() && integer(range.at("min_val")) > 2)
-        dim.least = integer(range.at("min_val"));
-      if (range.at("max_val").is_number()) dim.most = integer(range.at("max_val"));
+    for (std::size_t axis = 0; axis < input.dims->size(); ++axis) {
+      const Json& size = tensors.at(input.name).at("sizes").at(axis);
+      if (!size.contains("as_expr")) continue;
+      const auto affine = read_affine(size.at("as_expr").at("expr_str").get<std::string>());
+      if (!affine) continue;
+      const auto& [symbol, scale, shift] = *affine;
+      const std::string own = concat("L['", input.name, "'].size()[", axis, "]");
+      const std::string& root =
+          symbols.try_emplace(symbol, concat("((", own, " - (", shift, ")) // ", scale, ")"))
+              .first->second;
+      program.assumptions.push_back(concat(own, " == ", scale, " * ", root, " + (", shift, ")"));
+      if (!ranges.contains(symbol)) continue;
+      DeclaredDim& dim = (*input.dims)[axis];
+      for (const auto& [key, bound] : {std::pair("min_val", &dim.least), {"max_val", &dim.most}}) {
+        if (const Json& value = ranges.at(symbol).at(key); value.is_number())
+          *bound = (scale * integer(value) + shift).constant();
+      }
+      if (dim.least <= 1) dim.least.reset();
     }
   }
 }
 
-AtenProgram read_program(const Archive& archive, const std::string& model) {
-  const Json json = parse(text_of(archive.read("models/" + model + ".json")));
+/// A program, and what else its file tells.
+struct Exported {
+  AtenProgram program;
+  Json json;
+  std::vector<Placement> placements;
+};
+
+Exported read_program(const Archive& archive, const std::string& model) {
+  Json json = parse(text_of(archive.read("models/" + model + ".json")));
   if (const std::int64_t version = integer(json.at("schema_version").at("major"));
       version != kSchemaVersion) {
     fail("its schema has version ", version, ", and only ", kSchemaVersion, " is supported");
@@ -359,16 +459,19 @@ AtenProgram read_program(const Archive& archive, const std::string& model) {
   std::size_t variable_count = 0;
   GraphReader reader(variable_count);
   WeightReader weights(archive, model);
+  const std::set<std::string> read = names_read(graph);
   std::map<std::string, AtenVariable> buffers;
   for (const Json& each : module.at("signature").at("input_specs")) {
     const auto [kind, spec] = choice(each);
     if (kind == "parameter" || kind == "buffer" || kind == "tensor_constant") {
       const std::string name = spec.at(kind + "_name");
-      const AtenVariable variable = reader.variable(spec.at("arg").at("name"));
+      const std::string placeholder = spec.at("arg").at("name");
+      const AtenVariable variable = reader.variable(placeholder);
       weights.add(program, variable, name,
                   kind == "parameter" ? Role::parameter
                   : kind == "buffer"  ? Role::state
-                                      : Role::constant);
+                                      : Role::constant,
+                  read.contains(placeholder));
       buffers[name] = variable;
     } else if (kind == "user_input" && spec.at("arg").contains("as_tensor")) {
       const std::string name = spec.at("arg").at("as_tensor").at("name");
@@ -381,14 +484,10 @@ AtenProgram read_program(const Archive& archive, const std::string& model) {
   }
   reader.add_nodes(graph, program.body);
   read_outputs(module, buffers, program.body);
-  read_ranges(json.at("range_constraints"), program);
-  program.assumptions = json.value("guards_code", std::vector<std::string>());
-  return program;
+  return {std::move(program), std::move(json), std::move(weights.placements)};
 }
 
-}  // namespace
-
-AtenProgram read_exported(const Archive& archive) try {
+Exported read_archive(const Archive& archive) {
   std::vector<std::string> models;
   for (const auto& [name, data] : archive.entries()) {
     if (name.starts_with("models/") && name.ends_with(".json"))
@@ -397,6 +496,64 @@ AtenProgram read_exported(const Archive& archive) try {
   if (models.size() != 1)
     fail("the archive has ", models.size(), " exported programs, and one is needed");
   return read_program(archive, models[0]);
+}
+
+/// An assumption that cannot be checked holds at the sizes that the model was exported with.
+Graph import_at_exported_sizes(AtenProgram program, const ImportOptions& options,
+                               const std::string& reason) try {
+  program.assumptions.clear();
+  program.notes.push_back(reason + ", so the plan is only for the exported sizes");
+  for (DeclaredInput& input : program.inputs) {
+    for (DeclaredDim& dim : *input.dims) {
+      if (!dim.size) dim = {dim.hint.value_or(0)};
+    }
+  }
+  return import_aten(program, options);
+} catch (const Error& error) {
+  fail(reason, ", so only the exported sizes can run, and ", error.what());
+}
+
+void refuse_custom_functions(const Graph& graph, const ImportOptions& options, const Json& nodes) {
+  if (!wants_module_gradients(options)) return;
+  std::set<std::string> sources;
+  for_each_object(nodes, [&](const Json& node) {
+    if (!node.contains("target") || !node.contains("metadata")) return;
+    const Json& metadata = node.at("metadata");
+    const auto modules = std::ranges::count(metadata.value("nn_module_stack", ""), ';') + 1;
+    if (ran_in_custom_function(metadata.value("stack_trace", ""), modules))
+      sources.insert(source_of(node));
+  });
+  const GradientPaths paths(graph, options);
+  for (const Node& node : graph.nodes) {
+    if (!sources.contains(node.source) || std::ranges::none_of(node.operands, [&](ValueId x) {
+          return paths.cross(x, node.results[0]);
+        })) {
+      continue;
+    }
+    refuse_to_train(concat("the node ", node.source, " ", kInCustomFunction), kAvoidCustomFunction);
+  }
+}
+
+}  // namespace
+
+AtenProgram read_exported(const Archive& archive) try {
+  return read_archive(archive).program;
+} catch (const Json::exception& error) {
+  fail("its graph is damaged: ", error.what());
+}
+
+Graph import_exported(const Archive& archive, const ImportOptions& options) try {
+  auto [program, json, placements] = read_archive(archive);
+  read_sizes(json, program);
+  Graph graph;
+  try {
+    graph = import_aten(program, options);
+  } catch (const UnreadableAssumption& error) {
+    graph = import_at_exported_sizes(program, options, error.what());
+  }
+  refuse_shared_storage(graph, options, placements);
+  refuse_custom_functions(graph, options, json.at("graph_module").at("graph").at("nodes"));
+  return graph;
 } catch (const Json::exception& error) {
   fail("its graph is damaged: ", error.what());
 }

@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "compiler/import/draft/intent.h"
+#include "compiler/import/torch/shared_storage.h"
 #include "runtime/plan/fail.h"
 
 namespace koila {
@@ -83,6 +85,12 @@ class Converter {
     return list_of(list.items, list.keys);
   }
 
+  [[nodiscard]] std::vector<Placement> placements() const {
+    std::vector<Placement> named = placements_;
+    for (std::size_t i = 0; i < named.size(); ++i) named[i].name = program_->weights[i].name;
+    return named;
+  }
+
   AtenBlock block(const jit::Block& from) {
     AtenBlock result;
     for (const jit::Value* input : from.inputs()) result.inputs.push_back(variable(input));
@@ -100,6 +108,9 @@ class Converter {
       const AtenVariable fresh{
           variables_.try_emplace(found->first, variables_.size()).first->second};
       weights.push_back({fresh, name, role, stored(tensor)});
+      placements_.push_back({"", concat(tensor.storage().unsafeGetStorageImpl()),
+                             tensor.storage_offset(), tensor.sizes().vec(),
+                             tensor.strides().vec()});
     } else if (AtenWeight& first = weights[found->second];
                role != Role::constant && first.role == Role::constant) {
       first.name = name;  // it was met in a list before the attribute that names it
@@ -172,7 +183,8 @@ class Converter {
   std::size_t node_count_ = 0;
   std::unordered_map<const void*, std::size_t> variables_;
   std::unordered_map<const void*, std::size_t> weights_;
-  std::vector<c10::IValue> kept_;  // tensors are told apart by their addresses
+  std::vector<Placement> placements_;  // one for each weight
+  std::vector<c10::IValue> kept_;      // tensors are told apart by their addresses
 };
 
 /// LibTorch would run these methods while it loads.
@@ -214,33 +226,19 @@ class LentSchemas {
                           __LINE__};
 };
 
-/// A trace has `len(x)` as a number, which is wrong for every other batch.
-void warn_of_baked_batch(const jit::Graph& graph, const std::vector<c10::IValue>& traced,
-                         AtenProgram& program) {
-  if (traced.empty() || !traced[0].isTensor() || traced[0].toTensor().dim() == 0) return;
-  const std::int64_t batch = traced[0].toTensor().size(0);
-  for (const jit::Node* node : graph.nodes()) {
-    if (batch < 2 || (node->kind() != c10::aten::div && node->kind() != c10::aten::div_)) continue;
-    const std::optional<c10::IValue> by = jit::toIValue(node->input(1));
-    if (!by || !(by->isScalar() || (by->isTensor() && by->toTensor().dim() == 0))) continue;
-    if (!(by->isScalar() ? by->toScalar() : by->toTensor().item()).equal(batch)) continue;
-    program.notes.push_back(
-        concat("warning: the trace divides by the constant ", batch,
-               ", which is also the batch size that it was made with. If that was len(x), write "
-               "x.size(0) and trace it again"));
-    return;
-  }
-}
+struct Script {
+  AtenProgram program;
+  std::vector<Placement> placements;
+};
 
-AtenProgram convert(const jit::Module& module, const std::vector<c10::IValue>& traced,
-                    const ImportOptions& options) {
+Script convert(const jit::Module& module, const std::vector<c10::IValue>& traced,
+               const ImportOptions& options) {
   if (!module.find_method("forward")) fail("the module has no method called forward");
   const jit::Method forward = module.get_method("forward");
   const std::shared_ptr<jit::Graph> graph = forward.graph()->copy();
   jit::Inline(*graph);
 
   AtenProgram program;
-  warn_of_baked_batch(*graph, traced, program);
   Converter converter(program, options.inference);
 
   AtenNode call{"prim::Call",
@@ -269,12 +267,11 @@ AtenProgram convert(const jit::Module& module, const std::vector<c10::IValue>& t
   call.blocks.push_back(converter.block(*graph->block()));
   program.body.outputs = {{call.results[0]}};
   program.body.nodes.push_back(std::move(call));
-  return program;
+  std::vector<Placement> placements = converter.placements();
+  return {std::move(program), std::move(placements)};
 }
 
-}  // namespace
-
-AtenProgram read_script(const Blob& file, const ImportOptions& options) try {
+Script read_script(const Blob& file, const ImportOptions& options) try {
   const auto bytes =
       std::make_shared<caffe2::serialize::MemoryReadAdapter>(file.bytes.data(), file.bytes.size());
   PyTorchStreamReader reader(bytes);
@@ -282,26 +279,37 @@ AtenProgram read_script(const Blob& file, const ImportOptions& options) try {
   const LentSchemas schemas;
   const jit::Module module = jit::load(bytes, at::Device(at::kCPU), false);
   const std::vector<c10::IValue> traced = traced_inputs(reader);
-  AtenProgram program = convert(module, traced, options);
+  Script script = convert(module, traced, options);
+  std::vector<std::string>& notes = script.program.notes;
   if (!traced.empty()) {
-    program.notes.emplace_back(
+    notes.emplace_back(
         "a trace keeps the branches, the Python numbers and the training mode that it was made "
         "with");
   }
-  if (!options.inference && !module.hasattr("training")) {
-    program.notes.emplace_back(
-        "warning: the module is frozen, so its weights are constants and cannot train");
-  } else if (!options.inference && !module.is_training()) {
-    program.notes.emplace_back(
-        "warning: the module was saved in eval mode, so it has no dropout and BatchNorm is frozen");
+  const bool frozen = !module.hasattr("training");
+  if (frozen && wants_module_gradients(options) && options.grad_inputs.empty() &&
+      !options.is_loss && module.parameters().size() == 0) {
+    refuse_to_train("torch.jit.freeze made the module's weights constants, so nothing can train",
+                    "Save the module without freezing it, or run it with --inference");
   }
-  return program;
+  if (!frozen && !options.inference && !module.is_training())
+    notes.emplace_back("the module was saved in eval mode, and trains in it");
+  return script;
 } catch (const Error&) {
   throw;
 } catch (const c10::Error& error) {
   fail("LibTorch cannot load it: ", error.what_without_backtrace());
 } catch (const std::exception& error) {
   fail("LibTorch cannot load it: ", error.what());
+}
+
+}  // namespace
+
+Graph import_script(const Blob& file, const ImportOptions& options) {
+  const Script script = read_script(file, options);
+  Graph graph = import_aten(script.program, options);
+  refuse_shared_storage(graph, options, script.placements);
+  return graph;
 }
 
 }  // namespace koila

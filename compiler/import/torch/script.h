@@ -4,8 +4,8 @@
 
 namespace koila {
 
-/// Reads the `forward` of a traced or scripted module, with every call inlined. No code of the file
-/// runs. For `inference`, each module's `training` is false.
-AtenProgram read_script(const Blob& file, const ImportOptions& options);
+/// Imports the `forward` of a traced or scripted module, with every call inlined. No code of the
+/// file runs. For `inference`, each module's `training` is false.
+Graph import_script(const Blob& file, const ImportOptions& options);
 
 }  // namespace koila

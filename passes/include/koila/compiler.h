@@ -31,6 +31,7 @@ struct CompileOptions {
   std::vector<std::string> train;
   std::string optimizer;
   std::string batchnorm;
+  bool as_exported = false;
   std::string precision;
   std::optional<std::int64_t> chunk;
   std::filesystem::path spill;

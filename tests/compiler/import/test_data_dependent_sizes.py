@@ -92,7 +92,7 @@ def test_a_detector_gives_its_losses_and_its_boxes(koila, tmp_path, way):
     torch.manual_seed(0)
     module = Suppressing()
     path = save(module, module.batch(5), way, tmp_path)
-    for size in (1, 7):
+    for size in (2 if way == "pt2" else 1, 7):  # Dim.AUTO starts at 2
         inputs = module.batch(size)
         step = check_step(koila, path, module, inputs, chunk=3, example="")
         assert 1 < len(step.tensors["output/found"]) <= 10

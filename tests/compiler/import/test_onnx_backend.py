@@ -81,8 +81,6 @@ def check(koila, case, splits):
         path, inputs, step = run_whole(koila, model, {x.name: proto for x, proto in given}, mode)
     except RefusalError as refusal:
         return str(refusal).split(".onnx: ")[-1]
-    if left_out := [note for note in step.notes if "left out" in note]:
-        return left_out[0]
     compare(case, step, expected)
     for split, x in inputs.items():
         for axis in (axis for axis, size in enumerate(x.shape) if size > 1):

@@ -13,9 +13,18 @@ Inputs = dict[str, torch.Tensor]
 
 
 def save(
-    module: torch.nn.Module, inputs: Inputs, way: str, folder: Path, free_axes: int = 1
+    module: torch.nn.Module,
+    inputs: Inputs,
+    way: str,
+    folder: Path,
+    free_axes: int = 1,
+    opset: int | None = None,
 ) -> Path:
-    """`forward` returns a dictionary of tensors. The first axes of every input are free."""
+    """`forward` returns a dictionary of tensors. The first axes of every input are free.
+
+    Of the ways to ONNX, "onnx" and "folded" are the legacy exporter without and with its constant
+    folding, and "dynamo" and "optimised" the default one without and with its optimiser.
+    """
     original, module = module, copy.deepcopy(module)
     arguments = tuple(x.clone() for x in inputs.values())
     free = tuple(dict.fromkeys(range(free_axes), torch.export.Dim.AUTO) for _ in arguments)
@@ -36,14 +45,15 @@ def save(
             mode = torch.onnx.TrainingMode
             legacy = {
                 "dynamo": False,
-                "do_constant_folding": False,
+                "do_constant_folding": way == "folded",
                 "training": mode.TRAINING if module.training else mode.EVAL,
                 "dynamic_axes": {
                     name: dict(enumerate(["batch", "length"][:free_axes])) for name in inputs
                 },
             }
-            dynamo = {"dynamic_shapes": free, "optimize": False, "verbose": False}
-            options: dict[str, Any] = legacy if way == "onnx" else dynamo
+            dynamo = {"dynamic_shapes": free, "optimize": way == "optimised", "verbose": False}
+            options: dict[str, Any] = legacy if way in ("onnx", "folded") else dynamo
+            options["opset_version"] = opset
             torch.onnx.export(
                 module, arguments, path, input_names=list(inputs), output_names=outputs, **options
             )

@@ -93,7 +93,7 @@ void read_pt2(std::string_view bytes) {
                          {"data/weights/w", std::string(1024, '?')},
                          {"data/constants/model_constants_config.json", R"({"config": {}})"}});
   }
-  check_imported(import_aten(read_exported(Archive(blob_of(archive))), {}));
+  check_imported(import_exported(Archive(blob_of(archive)), {}));
 }
 
 void read_onnx(std::string_view bytes) {

@@ -6,6 +6,7 @@
 #include <climits>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "compiler/import/onnx/weights.h"
 #include "runtime/files/checkpoint_names.h"
@@ -25,15 +26,42 @@ using Weights = std::map<std::string, OnnxWeight>;
 constexpr std::size_t kLeastExternalBytes = 1024;
 constexpr std::int64_t kExternalAlignment = 4096;
 
-Weights weights_of(const Blob& file, const fs::path& path) {
-  OnnxModel model = parse_onnx(file, path);
-  Weights weights;
-  for (const OnnxWeight& weight : take_weights(model, {}).weights) weights[weight.name] = weight;
-  return weights;
+/// The glob that matches only this name.
+std::string glob_for(const std::string& name) {
+  std::string glob;
+  for (const char c : name) glob += {'\\', c};
+  return glob;
 }
 
-std::size_t apply_checkpoint(const fs::path& checkpoint, Weights& weights) {
-  const SafetensorsReader reader(checkpoint);
+/// The model as a plan has it, with the weights that the importer separated and restored.
+struct Imported {
+  OnnxModel model;
+  Weights weights;
+};
+
+Imported import_weights(OnnxModel model, const SafetensorsReader& checkpoint) {
+  ImportOptions options{.inference = true};
+  for (const TensorEntry& entry : checkpoint.entries()) {
+    if (!is_optimizer_state(entry.name)) options.train.push_back(glob_for(entry.name));
+  }
+  // A checkpoint that has the optimiser's own tensors is of the graph as the optimiser left it.
+  const auto is_transposed = [&](const OnnxWeight& weight) {
+    return !weight.transpose_of.empty() &&
+           std::ranges::count(checkpoint.entries(), weight.name, &TensorEntry::name) > 0;
+  };
+  Imported imported{model};
+  std::vector<OnnxWeight> weights = take_weights(imported.model, options).weights;
+  if (std::ranges::any_of(weights, is_transposed)) {
+    model.signature.outputs.clear();
+    imported.model = std::move(model);
+    weights = take_weights(imported.model, options).weights;
+  }
+  for (const OnnxWeight& weight : weights) imported.weights[weight.name] = weight;
+  return imported;
+}
+
+std::size_t apply_checkpoint(const SafetensorsReader& reader, const fs::path& checkpoint,
+                             Weights& weights) {
   std::size_t count = 0;
   for (const TensorEntry& entry : reader.entries()) {
     if (is_optimizer_state(entry.name)) continue;
@@ -55,32 +83,35 @@ std::size_t apply_checkpoint(const fs::path& checkpoint, Weights& weights) {
   }
   if (count == 0) fail(checkpoint.string(), " has no weights");
   for (auto& [name, weight] : weights) {
-    if (weight.transpose_of.empty()) continue;
-    const std::int64_t rows = *weight.tensor.type.shape[0].constant();
-    weight.tensor =
-        read_strided(weight.tensor.type, weights.at(weight.transpose_of).tensor.data, 0, {1, rows});
+    if (!weight.transpose_of.empty())
+      weight.tensor = transposed(weights.at(weight.transpose_of).tensor);
   }
   return count;
 }
 
-/// Each Identity node that stands for a weight of its own becomes an initializer.
-void separate_merged(onnx::GraphProto& graph, const Weights& weights) {
-  std::map<std::string, int> types;
-  for (const TensorProto& tensor : graph.initializer()) types[tensor.name()] = tensor.data_type();
-  auto& nodes = *graph.mutable_node();
-  const auto merged = [&](const onnx::NodeProto& node) {
-    return node.op_type() == "Identity" && node.input_size() == 1 && node.output_size() == 1 &&
-           types.contains(node.input(0)) && weights.contains(node.output(0));
-  };
-  for (const onnx::NodeProto& node : nodes) {
-    if (!merged(node)) continue;
+/// Each node reads the weights that it does in the plan. Identity and Constant nodes that stand for
+/// weights become initializers.
+void rewire(onnx::GraphProto& graph, const Imported& imported) {
+  std::set<std::string> stored;
+  for (const TensorProto& tensor : graph.initializer()) stored.insert(tensor.name());
+  const auto declare = [&](const std::string& name) {
+    const auto found = imported.weights.find(name);
+    if (found == imported.weights.end() || !stored.insert(name).second) return;
     TensorProto& tensor = *graph.add_initializer();
-    tensor.set_name(node.output(0));
-    tensor.set_data_type(types.at(node.input(0)));
-    for (const Size& size : weights.at(tensor.name()).tensor.type.shape)
-      tensor.add_dims(*size.constant());
+    tensor.set_name(name);
+    tensor.set_data_type(onnx_code(found->second.tensor.type.dtype));
+    for (const Size& size : found->second.tensor.type.shape) tensor.add_dims(*size.constant());
+  };
+  google::protobuf::RepeatedPtrField<onnx::NodeProto> kept;
+  for (const OnnxNode& node : imported.model.graph.nodes) {
+    onnx::NodeProto& proto = *graph.mutable_node(static_cast<int>(node.position));
+    proto.mutable_input()->Assign(node.inputs.begin(), node.inputs.end());
+    std::ranges::for_each(node.inputs, declare);
+    kept.Add()->Swap(&proto);
   }
-  nodes.erase(std::remove_if(nodes.begin(), nodes.end(), merged), nodes.end());
+  for (const onnx::NodeProto& replaced : graph.node())
+    std::ranges::for_each(replaced.output(), declare);
+  graph.mutable_node()->Swap(&kept);
 }
 
 bool is_external(const TensorProto& tensor) {
@@ -148,13 +179,16 @@ std::size_t export_onnx(const fs::path& model, const fs::path& checkpoint,
     fail("it is not an ONNX model, and only those can be written");
   }
   const fs::path folder = fs::absolute(model).parent_path();
-  Weights weights = weights_of({bytes, file}, model);
-  const std::size_t count = apply_checkpoint(checkpoint, weights);
+  const SafetensorsReader reader(checkpoint);
+  Imported imported = import_weights(parse_onnx({bytes, file}, model), reader);
+  const std::size_t count = apply_checkpoint(reader, checkpoint, imported.weights);
 
   onnx::GraphProto& graph = *proto.mutable_graph();
   check_self_contained(graph.node());
   for (const auto& function : proto.functions()) check_self_contained(function.node());
-  separate_merged(graph, weights);
+  rewire(graph, imported);
+  // Before version 4, each initializer had to be an input too.
+  proto.set_ir_version(std::max<std::int64_t>(proto.ir_version(), 4));
 
   std::vector<fs::path> inputs = external_files(graph, folder);
   const bool has_external = !inputs.empty();
@@ -168,7 +202,7 @@ std::size_t export_onnx(const fs::path& model, const fs::path& checkpoint,
     external.emplace(path);
   }
   for (TensorProto& tensor : *graph.mutable_initializer())
-    store(weights.at(tensor.name()).tensor.data.bytes, tensor, external);
+    store(imported.weights.at(tensor.name()).tensor.data.bytes, tensor, external);
   if (proto.ByteSizeLong() > INT_MAX)
     fail("the copy would be over 2 GiB. Save the model with external data first.");
   copy.write(proto.SerializeAsString());

@@ -46,7 +46,10 @@ CompileOptions options_of(const Json& request) {
                          .outputs = list("outputs"),
                          .inference = request.value("inference", false),
                          .grad_inputs = list("grad_inputs"),
+                         .freeze = list("freeze"),
+                         .train = list("train"),
                          .batchnorm = request.value("batchnorm", ""),
+                         .as_exported = request.value("as_exported", false),
                          .unchunked = request.value("unchunked", false),
                          .with_eval = false};
   if (request.contains("chunk")) options.chunk = request.at("chunk");

@@ -28,6 +28,30 @@ TEST_CASE("use tells parameters from constants and state") {
   CHECK(load_bytes(model, {.batchnorm = Statistics::frozen}).updates.empty());
 }
 
+TEST_CASE("a converter's BatchNorm trains only once the user has said how") {
+  const std::string model = onnx_bytes(R"(
+    g (float[batch, 2] x) => (float[] y)
+    <float[2] w = {1, 1}, float[2] b = {0, 0}, float[2] mean = {1, 2}, float[2] var = {3, 4}> {
+      y = BatchNormalization(x, w, b, mean, var)
+    })");
+  CHECK(refusal_of(model).c_str() == Contains("--batchnorm batch or --batchnorm frozen"));
+  CHECK(load_bytes(model, {.batchnorm = Statistics::batch}).updates.size() == 2);
+  CHECK(load_bytes(model, {.batchnorm = Statistics::frozen}).updates.empty());
+}
+
+TEST_CASE("a Constant beside initializers trains if a layer reads it, or the user names it") {
+  const std::string model = onnx_bytes(R"(
+    g (float[batch, 2] x) => (float[] y) <float[2] b = {1, 2}> {
+      w = Constant<value = float[2, 2] {1, 2, 3, 4}>()
+      shift = Constant<value = float[2] {5, 6}>()
+      h = Gemm(x, w, b)
+      y = Add(h, shift)
+    })");
+  CHECK(weights_of(load_bytes(model)) == "parameter b, parameter w, constant shift");
+  CHECK(weights_of(load_bytes(model, {.train = {"sh*"}})) ==
+        "parameter b, parameter w, parameter shift");
+}
+
 TEST_CASE("weights that PyTorch merged are separated") {
   constexpr std::string_view kText = R"(
     g (float[batch, 2] x) => (float[] y) <float[2] first = {1, 1}> {
@@ -78,7 +102,10 @@ TEST_CASE("unsupported operators are refused together, unless only a spare outpu
   CHECK(refusal_of(onnx_bytes("g (float[n] x) => (float[n] y) " + body)).c_str() ==
         Contains("own::First, own::Second"));
   CHECK(refusal_of(onnx_bytes("g (float[n] x) => (float y, float[n] z) " + body)) != "");
-  const Graph graph = load_bytes(onnx_bytes("g (float[n] x) => (float[n] y, float[n] z) " + body));
+  const std::string spare = onnx_bytes("g (float[n] x) => (float[n] y, float[n] z) " + body);
+  CHECK(refusal_of(spare).c_str() == Contains("Name the ones that you need with --output"));
+  CHECK(refusal_of(spare, {.scored = true}).c_str() == Contains("the outputs y cannot be made"));
+  const Graph graph = load_bytes(spare, {.names_outputs = true});
   CHECK(graph.outputs.size() == 1);
   CHECK(graph.notes.at(0).c_str() == Contains("left out the outputs y"));
 }
