@@ -26,6 +26,7 @@ void declare_weights(AtenProgram& program, const std::map<std::string, LentWeigh
       if (!order.empty()) {
         stored = {--spare};
         std::vector<AtenValue> dims;
+        dims.reserve(order.size());
         for (const std::int64_t dim : order) dims.push_back({Size(dim)});
         ties.push_back({"aten::permute",
                         name,
