@@ -58,4 +58,6 @@ foreach(name cudart nvrtc)
   target_include_directories(CUDA::${name} INTERFACE
     ${headers} ${KOILA_CUDA_CRT} ${PROJECT_BINARY_DIR}/cuda_include)
   target_link_libraries(CUDA::${name} INTERFACE ${${name}})
+  cmake_path(GET ${name} PARENT_PATH folder)
+  list(APPEND CUDAToolkit_LIBRARY_DIR ${folder})
 endforeach()
