@@ -177,7 +177,10 @@ Heads heads_of(Rewriter& r, Expr operand, Shape batch, Strip strip) {
   }
   if (strip.transposed) heads.x = transpose(heads.x, -1, -2);
   batch.insert(batch.end(), {heads.x.size(-2), heads.x.size(-1)});
-  heads.x = cast(reshape(heads.x, batch), operand.dtype());
+  heads.x = reshape(heads.x, batch);
+  // The kernels widen what they read themselves.
+  if (element_bytes(heads.x.dtype()) >= element_bytes(operand.dtype()))
+    heads.x = cast(heads.x, operand.dtype());
   return heads;
 }
 
@@ -281,9 +284,9 @@ std::optional<Expr> fuse(Rewriter& r, const Node& node) {
   auto [key, value] = keys_and_values(true);
   if (key.group != value.group) std::tie(key, value) = keys_and_values(false);
 
-  const DType dtype = query.x.dtype() == value.x.dtype() ? value.x.dtype() : DType::f32;
-  if (dtype == DType::f32 && (query.x.dtype() == DType::f64 || value.x.dtype() == DType::f64))
-    return std::nullopt;
+  const bool alike = query.x.dtype() == value.x.dtype() && key.x.dtype() == value.x.dtype();
+  const bool doubles = scores->query.dtype() == DType::f64 || values.dtype() == DType::f64;
+  const DType dtype = doubles ? DType::f64 : (alike ? value.x.dtype() : DType::f32);
   const Frame frame(scores->batch, key.group);
   Attention fused{.query = frame(cast(query.x, dtype)),
                   .key = frame(cast(key.x, dtype), false),

@@ -17,6 +17,10 @@ double default_scale(Expr query) {
 
 Expr attention_weights(Expr query, Expr key, const AttentionOptions& options) {
   Builder& builder = *query.builder;
+  // Scores that were rounded to 16 bits would be off by more than their exponentials can bear.
+  const DType given = query.dtype();
+  query = cast(query, accumulator_type(given));
+  key = cast(key, accumulator_type(key.dtype()));
   if (options.grouped) key = repeat_heads(key, query.size(-3));
   const double scale = options.scale ? *options.scale : default_scale(query);
   Expr scores = matmul(query * scale, transpose(key, -1, -2));
@@ -30,8 +34,9 @@ Expr attention_weights(Expr query, Expr key, const AttentionOptions& options) {
                                   unsqueeze(arange(builder, scores.size(-2)), 1)));
   }
   if (options.mask) scores = scores + additive(*options.mask);
-  return builder.node("aten::softmax", {scores},
-                      {{"dim", Size(scores.rank() - 1)}, {"zero_nan", true}});
+  return cast(builder.node("aten::softmax", {scores},
+                           {{"dim", Size(scores.rank() - 1)}, {"zero_nan", true}}),
+              given);
 }
 
 Expr repeat_heads(Expr x, const Size& heads) {

@@ -18,6 +18,9 @@ namespace {
 constexpr double kGoodEnough = 1.02;
 /// The floor's search ignores what takes less than one part in this many of the fixed memory.
 constexpr std::int64_t kFloorPrecision = 32;
+/// A schedule this much slower than one with no limit recomputes enough to try shorter inner
+/// chunks.
+constexpr double kWorthShorterChunks = 1.15;
 constexpr int kCorrections = 3;
 constexpr std::int64_t kLargeBatch = 4096;
 
@@ -79,7 +82,7 @@ class Search {
     std::optional<Candidate> tuned;
     std::optional<Candidate> leaner;
     if (budget >= least && fastest.seconds.value_or(ideal * 2) > ideal * kGoodEnough) {
-      tuned = tune(budget, fastest.seconds, everything.longest_extent);
+      tuned = tune(budget, fastest.seconds, ideal, everything.longest_extent);
     }
     // Kept values grow with the batch, and the floor is slow: a larger batch needs a step between.
     const std::int64_t above = tuned ? tuned->least_bytes : fastest.least_bytes;
@@ -193,7 +196,7 @@ class Search {
 
   /// Longer chunks are more efficient and leave less room for kept values. This tries a ladder of
   /// them, with bodies left as they are and with bodies planned in turn, while that pays.
-  std::optional<Candidate> tune(std::int64_t budget, std::optional<double> to_beat,
+  std::optional<Candidate> tune(std::int64_t budget, std::optional<double> to_beat, double ideal,
                                 std::int64_t extent) {
     std::optional<Candidate> best;
     const auto consider = [&](Attempt& tried) {
@@ -204,6 +207,19 @@ class Search {
       best = std::move(tried.candidate);
       return true;
     };
+    // A shorter inner chunk leaves room for values that would be recomputed.
+    const auto try_inner_chunks = [&](Strategy strategy) {
+      bool improved = false;
+      for (strategy.inner_chunk = 256; strategy.inner_chunk > 0;) {
+        Attempt tried = attempt(strategy, budget);
+        const bool fits = tried.candidate.has_value();
+        if (fits && !consider(tried)) break;
+        improved = improved || fits;
+        if (fits && *to_beat <= ideal * kWorthShorterChunks) break;
+        strategy.inner_chunk /= fits ? 2 : 16;
+      }
+      return improved;
+    };
     const std::int64_t longest =
         std::max(std::min(extent, plan_.max_chunk.value_or(extent)), base_.chunk);
     const std::int64_t body_limit = (budget - given_ - results_) / 3;
@@ -212,24 +228,13 @@ class Search {
       bool promising = consider(plain) || plain.keeps_all;
       Strategy nested = strategy;
       nested.body_limit = std::max<std::int64_t>(body_limit, 0);
-      for (nested.inner_chunk = 256;
-           nested.inner_chunk > 0 && !plain.keeps_all && plain.largest_body > body_limit;
-           nested.inner_chunk /= 16) {
-        Attempt inner = attempt(nested, budget);
-        if (!inner.candidate) continue;
-        promising = consider(inner) || promising;
-        break;
-      }
+      if (!plain.keeps_all && plain.largest_body > body_limit)
+        promising = try_inner_chunks(nested) || promising;
       if (!promising) break;
     }
     Strategy single = base_;
     single.one_chunk = true;
-    for (single.inner_chunk = 256; single_ && single.inner_chunk > 0; single.inner_chunk /= 16) {
-      Attempt tried = attempt(single, budget);
-      if (!tried.candidate) continue;
-      consider(tried);
-      break;
-    }
+    if (single_) try_inner_chunks(single);
     return best;
   }
 

@@ -14,7 +14,7 @@ Size rounded_up(const Size& size, std::int64_t unit) { return ceil_div(size, uni
 
 Size tiled_bytes(const AttentionSizes& sizes) {
   const Shape& scores = sizes.scores;
-  const Size rows = min(scores[3], kTileQueries);
+  const Size rows = min(scores[2] * scores[3], kTileQueries);
   const Size columns = min(rounded_up(scores[4], 16), kTileKeys);
   const Size widths = sizes.key_width + sizes.value_width;
   const Size side =

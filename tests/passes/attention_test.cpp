@@ -71,6 +71,14 @@ TEST_CASE("attention keeps grouped heads apart, and masks of positions become li
         kKey + kByPosition);
 }
 
+TEST_CASE("attention in 16 bits has float32 scores, and still takes 16-bit operands") {
+  Model m;
+  for (Expr* x : {&m.query, &m.key, &m.value}) *x = -cast(*x, DType::bf16);
+  const Graph graph = m.attend({});
+  CHECK(count_of(to_text(graph), "bf16[N, 6, T, T]") == 1);  // the weights
+  CHECK(operands_of(graph) == "bf16[N, 2, 1, T, 8]");
+}
+
 TEST_CASE("attention takes any other mask as a bias") {
   Model m;
   const Expr odd = pointwise("bitwise_xor", {m.row, m.column});

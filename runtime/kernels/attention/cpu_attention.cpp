@@ -98,24 +98,23 @@ auto fast(Arguments... arguments) {
   return kCopy(arguments...);
 }
 
-/// One head of queries.
-struct Head {
+/// A query, or with `member` at 0, a key.
+struct Row {
   Index sample = 0;
   Index head = 0;
   Index member = 0;  // of the group
+  Index position = 0;
 };
 
 template <class T = float>
-T* row_of(const Array& array, const Head& at, Index row) {
-  return static_cast<T*>(array.data) + (at.sample * array.strides[0]) +
-         (at.head * array.strides[1]) + (at.member * array.strides[2]) + (row * array.strides[3]);
+T* row_of(const Array& array, const Row& row) {
+  return static_cast<T*>(array.data) + (row.sample * array.strides[0]) +
+         (row.head * array.strides[1]) + (row.member * array.strides[2]) +
+         (row.position * array.strides[3]);
 }
 
-Matrix matrix_of(const Array& array, const Head& at, Index row, bool transposed = false) {
-  return {row_of(array, at, row), DType::f32, transposed, array.strides[3]};
-}
-
-/// How a call is cut into tiles, and shared among threads.
+/// How a call is cut into tiles, and shared among threads. A tile's rows are queries of all the
+/// heads in a group, position by position, so that they share the packing of keys and values.
 struct Tiling {
   Tiling(const Arrays& arrays, bool backward)
       : heads(arrays.query.sizes[0] * arrays.query.sizes[1]),
@@ -130,7 +129,7 @@ struct Tiling {
     const auto even = [&](Index size, Index most, Index unit, Index multiple) {
       return rounded_up(pieces(size, rounded_up(pieces(size, most), multiple)), unit);
     };
-    rows = std::min(queries, even(queries, kTileQueries, cpu::kGemmRows, parts));
+    rows = std::min(group * queries, even(group * queries, kTileQueries, cpu::kGemmRows, parts));
     columns = even(keys, kTileKeys, kLanes, backward ? parts : 1);
     side = std::min(std::max({rows, columns, key_width, value_width}), kTileKeys);
     // As attention_scratch.h plans it.
@@ -139,9 +138,9 @@ struct Tiling {
   }
 
   [[nodiscard]] Index packed() const { return side * (rounded_up(side, kGemmPanel) + kGemmBand); }
-  [[nodiscard]] Index bands() const { return pieces(queries, rows); }
+  [[nodiscard]] Index bands() const { return pieces(group * queries, rows); }
   [[nodiscard]] Range band(Index number) const {
-    return {number * rows, std::min((number + 1) * rows, queries)};
+    return {number * rows, std::min((number + 1) * rows, group * queries)};
   }
 
   Index heads;  // of keys, in all samples
@@ -162,43 +161,43 @@ struct Tiling {
 class Band {
  public:
   Band(const Arrays& arrays, const KeyRanges& ranges, const Tiling& tiling, float* room,
-       const Head& at, Range queries)
+       const Row& head, Range rows)
       : arrays_(arrays),
         ranges_(ranges),
         tiling_(tiling),
-        at_(at),
-        queries_(queries),
-        seen_(ranges.of(at.sample, queries)),
+        head_(head),
+        rows_(rows),
+        seen_(ranges.of(head.sample,
+                        Range{rows.first / tiling.group, pieces(rows.last, tiling.group)})),
         packed_(room),
         free_(room + tiling.packed()),
         scores_(take(tiling.columns)),
         scaled_(take(tiling.key_width)) {
-    for_rows([&](Index i, Index query) {
-      fast<scale_row>(row(scaled_, i), row_of(arrays.query, at, query), tiling.key_width,
-                      arrays.scale);
+    for_rows([&](Index i, const Row& query) {
+      fast<scale_row>(row(scaled_, i), row_of(arrays.query, query), tiling.key_width, arrays.scale);
     });
   }
 
   void forward(bool zero_masked) {
     const Index width = tiling_.value_width;
     const Matrix totals = take(width);
-    std::fill_n(row(totals, 0), queries_.size() * width, 0.0F);
-    for_rows([&](Index, Index query) {
+    std::fill_n(row(totals, 0), rows_.size() * width, 0.0F);
+    for_rows([&](Index, const Row& query) {
       statistics(query)[0] = -HUGE_VALF;
       statistics(query)[1] = 0;
     });
     for (Index first = seen_.first; first < seen_.last; first += tiling_.columns) {
       const Range keys{first, std::min(first + tiling_.columns, seen_.last)};
       if (is_hidden(keys)) continue;
-      score(keys, [&](Index i, Index query, Index padded) {
+      score(keys, 0, [&](Index i, const Row& query, Index padded) {
         fast<exponentiate>(row(scores_, i), padded, statistics(query), row(totals, i), width);
       });
-      multiply(totals, scores_, matrix_of(arrays_.value, at_, first),
-               {queries_.size(), width, keys.size()}, true);
+      multiply(totals, scores_, from_key(arrays_.value, first), {rows_.size(), width, keys.size()},
+               true);
     }
-    for_rows([&](Index i, Index query) {
+    for_rows([&](Index i, const Row& query) {
       const float sum = statistics(query)[1];
-      float* out = row_of(arrays_.out, at_, query);
+      float* out = row_of(arrays_.out, query);
       if (sum == 0) {
         std::fill_n(out, width, zero_masked ? 0.0F : NAN);
       } else {
@@ -211,54 +210,55 @@ class Band {
   void backward(const Array& out_gradient, const std::array<std::optional<Array>, 4>& gradients,
                 Index part) {
     const auto& [by_query, by_key, by_value, by_bias] = gradients;
-    const Index rows = queries_.size();
+    const Index rows = rows_.size();
     const Index width = tiling_.value_width;
     const Matrix slopes = take(tiling_.columns);
     const Matrix given = take(width);
     const Matrix totals = take(tiling_.key_width);
     float* means = row(take(1), 0);
     std::fill_n(row(totals, 0), rows * tiling_.key_width, 0.0F);
-    for_rows([&](Index i, Index query) {
+    for_rows([&](Index i, const Row& query) {
       // A query that sees no key adds nothing, though its row may hold NaN.
       const bool sees = statistics(query)[1] != 0;
-      std::copy_n(row_of(out_gradient, at_, query), width, row(given, i));
+      std::copy_n(row_of(out_gradient, query), width, row(given, i));
       if (!sees) std::fill_n(row(given, i), width, 0.0F);
-      means[i] = sees ? fast<dot>(row(given, i), row_of(arrays_.out, at_, query), width) : 0;
+      means[i] = sees ? fast<dot>(row(given, i), row_of(arrays_.out, query), width) : 0;
     });
     for (Index column = part; column * tiling_.columns < seen_.last; column += tiling_.parts) {
       const Range keys{std::max(column * tiling_.columns, seen_.first),
                        std::min((column + 1) * tiling_.columns, seen_.last)};
       if (keys.size() <= 0 || is_hidden(keys)) continue;
-      score(keys, [&](Index i, Index query, Index padded) {
+      score(keys, tiling_.parts - 1, [&](Index i, const Row& query, Index padded) {
         fast<normalise>(row(scores_, i), padded, statistics(query));
+        if (gradients[2]) prefetch(*gradients[2], keys, i);
       });
       if (by_value) {
-        multiply(matrix_of(*by_value, at_, keys.first), turned(scores_), given,
+        multiply(from_key(*by_value, keys.first), turned(scores_), given,
                  {keys.size(), width, rows}, true);
       }
       if (!by_query && !by_key && !by_bias) continue;
-      multiply(slopes, given, matrix_of(arrays_.value, at_, keys.first, true),
-               {rows, keys.size(), width}, false);
-      for_rows([&](Index i, Index query) {
+      multiply(slopes, given, from_key(arrays_.value, keys.first, true), {rows, keys.size(), width},
+               false);
+      for_rows([&](Index i, const Row& query) {
         float* own = row(slopes, i);
         fast<differentiate_softmax>(own, row(scores_, i), keys.size(), means[i]);
+        if (gradients[1]) prefetch(*gradients[1], keys, i);
         if (gradients[3])
-          fast<add_row>(row_of(*gradients[3], at_, query) + keys.first, own, keys.size(), 1.0F);
+          fast<add_row>(row_of(*gradients[3], query) + keys.first, own, keys.size(), 1.0F);
         if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
       });
       if (by_key) {
-        multiply(matrix_of(*by_key, at_, keys.first), turned(slopes), scaled_,
+        multiply(from_key(*by_key, keys.first), turned(slopes), scaled_,
                  {keys.size(), tiling_.key_width, rows}, true);
       }
       if (by_query) {
-        multiply(totals, slopes, matrix_of(arrays_.key, at_, keys.first),
+        multiply(totals, slopes, from_key(arrays_.key, keys.first),
                  {rows, tiling_.key_width, keys.size()}, true);
       }
     }
     if (!by_query) return;
-    for_rows([&](Index i, Index query) {
-      fast<add_row>(row_of(*gradients[0], at_, query), row(totals, i), tiling_.key_width,
-                    arrays_.scale);
+    for_rows([&](Index i, const Row& query) {
+      fast<add_row>(row_of(*gradients[0], query), row(totals, i), tiling_.key_width, arrays_.scale);
     });
   }
 
@@ -269,20 +269,40 @@ class Band {
     return matrix;
   }
 
+  [[nodiscard]] Matrix from_key(const Array& array, Index key, bool transposed = false) const {
+    return {row_of(array, {head_.sample, head_.head, 0, key}), DType::f32, transposed,
+            array.strides[3]};
+  }
+
+  /// Keys' rows lie apart, where the processor does not foresee them. This asks for row i's share.
+  void prefetch(const Array& array, Range keys, Index i) const {
+    const Index each = pieces(keys.size(), rows_.size());
+    for (Index key = keys.first + (i * each);
+         key < std::min(keys.first + ((i + 1) * each), keys.last); ++key) {
+      const float* start = row(from_key(array, key), 0);
+      for (Index j = 0; j < array.sizes[4]; j += kLanes) __builtin_prefetch(start + j, 0, 2);
+    }
+  }
+
   Matrix take(Index width) {
     return {std::exchange(free_, free_ + (tiling_.rows * width)), DType::f32, false, width};
   }
 
   template <class Visit>
   void for_rows(const Visit& visit) const {
-    for (Index i = 0; i < queries_.size(); ++i) visit(i, queries_.first + i);
+    Row query{head_.sample, head_.head, rows_.first % tiling_.group, rows_.first / tiling_.group};
+    for (Index i = 0; i < rows_.size(); ++i) {
+      visit(i, query);
+      if (++query.member == tiling_.group)
+        query = {query.sample, query.head, 0, query.position + 1};
+    }
   }
 
-  [[nodiscard]] float* statistics(Index query) const {
-    return row_of(arrays_.statistics, at_, query);
+  [[nodiscard]] float* statistics(const Row& query) const {
+    return row_of(arrays_.statistics, query);
   }
-  [[nodiscard]] const std::uint8_t* gate(Index query) const {
-    return row_of<std::uint8_t>(*arrays_.gate, at_, query);
+  [[nodiscard]] const std::uint8_t* gate(const Row& query) const {
+    return row_of<std::uint8_t>(*arrays_.gate, query);
   }
 
   /// `sizes` are m, n and k.
@@ -304,56 +324,60 @@ class Band {
   [[nodiscard]] bool is_hidden(Range keys) const {
     const auto hides = [&](const Limit& limit) {
       Index most = INT64_MIN;
-      for_rows([&](Index, Index query) {
-        most = std::max(most, entry(limit.queries, at_.sample, query));
+      for_rows([&](Index, const Row& query) {
+        most = std::max(most, entry(limit.queries, head_.sample, query.position));
       });
       for (Index j = keys.first; j < keys.last; ++j) {
-        if (entry(limit.keys, at_.sample, j) <= most) return false;
+        if (entry(limit.keys, head_.sample, j) <= most) return false;
       }
       return true;
     };
     if (ranges_.has_holes() && std::ranges::any_of(arrays_.limits, hides)) return true;
-    for (Index query = queries_.first; arrays_.bias && query < queries_.last; ++query) {
+    bool hidden = arrays_.bias.has_value();
+    for_rows([&](Index, const Row& query) {
       // Models also mask with the lowest finite number, which hides a key beside any ordinary one.
-      const float bound = statistics(query)[0] > -1e20F ? -1e30F : -FLT_MAX;
-      if (!fast<all_below>(row_of(*arrays_.bias, at_, query) + keys.first, keys.size(), bound))
-        return false;
-    }
-    return arrays_.bias.has_value();
+      hidden = hidden && fast<all_below>(row_of(*arrays_.bias, query) + keys.first, keys.size(),
+                                         statistics(query)[0] > -1e20F ? -1e30F : -FLT_MAX);
+    });
+    return hidden;
   }
 
-  /// Fills the tile, and hands on each row with its padded length.
+  /// Fills the tile, and hands on each row with its padded length. The next tile comes after
+  /// `skipped` others.
   template <class Visit>
-  void score(Range keys, const Visit& visit) const {
-    multiply(scores_, scaled_, matrix_of(arrays_.key, at_, keys.first, true),
-             {queries_.size(), keys.size(), tiling_.key_width}, false);
+  void score(Range keys, Index skipped, const Visit& visit) const {
+    multiply(scores_, scaled_, from_key(arrays_.key, keys.first, true),
+             {rows_.size(), keys.size(), tiling_.key_width}, false);
     const Index padded = rounded_up(keys.size(), kLanes);
-    for_rows([&](Index i, Index query) {
+    const Index first = std::min(keys.last + (skipped * tiling_.columns), seen_.last);
+    const Range next{first, std::min(first + tiling_.columns, seen_.last)};
+    for_rows([&](Index i, const Row& query) {
       float* own = row(scores_, i);
       if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
-      if (arrays_.bias)
-        fast<add_bias>(own, row_of(*arrays_.bias, at_, query) + keys.first, keys.size());
+      if (arrays_.bias) fast<add_bias>(own, row_of(*arrays_.bias, query) + keys.first, keys.size());
       for (std::size_t n = 0; ranges_.has_holes() && n < arrays_.limits.size(); ++n) {
         const Limit& limit = arrays_.limits[n];
-        const Index most = entry(limit.queries, at_.sample, query);
+        const Index most = entry(limit.queries, head_.sample, query.position);
         for (Index j = 0; j < keys.size(); ++j)
-          own[j] = entry(limit.keys, at_.sample, keys.first + j) <= most ? own[j] : -HUGE_VALF;
+          own[j] = entry(limit.keys, head_.sample, keys.first + j) <= most ? own[j] : -HUGE_VALF;
       }
-      const Range seen = ranges_.of(at_.sample, query);
+      const Range seen = ranges_.of(head_.sample, query.position);
       const auto place = [&](Index key) {
         return own + (std::clamp(key, keys.first, keys.last) - keys.first);
       };
       std::fill(own, place(seen.first), -HUGE_VALF);
       std::fill(place(seen.last), own + padded, -HUGE_VALF);
       visit(i, query, padded);
+      prefetch(arrays_.value, keys, i);
+      prefetch(arrays_.key, next, i);
     });
   }
 
   const Arrays& arrays_;
   const KeyRanges& ranges_;
   const Tiling& tiling_;
-  Head at_;
-  Range queries_;
+  Row head_;
+  Range rows_;
   Range seen_;
   float* packed_;
   float* free_;
@@ -371,8 +395,6 @@ class Work {
         scratch_(cpu::allocate(4 * tiling_.room * tiling_.threads)) {}
 
   [[nodiscard]] const Tiling& tiling() const { return tiling_; }
-  /// A head of keys has this many bands, over its whole group.
-  [[nodiscard]] Index bands() const { return tiling_.group * tiling_.bands(); }
 
   [[nodiscard]] Band band(int thread, Index head, Index number) const {
     const Index heads = arrays_.query.sizes[1];
@@ -380,8 +402,8 @@ class Work {
             ranges_,
             tiling_,
             static_cast<float*>(scratch_.get()) + (thread * tiling_.room),
-            {head / heads, head % heads, number / tiling_.bands()},
-            tiling_.band(number % tiling_.bands())};
+            {head / heads, head % heads},
+            tiling_.band(number)};
   }
 
   /// Masks make tasks uneven, so threads take them as they finish. No two write the same place, so
@@ -405,8 +427,9 @@ class Work {
 
 void forward_in_tiles(const Arrays& arrays, bool zero_masked) {
   const Work work(arrays, false);
-  work.run(work.tiling().heads * work.bands(), [&](int thread, Index task) {
-    work.band(thread, task / work.bands(), task % work.bands()).forward(zero_masked);
+  work.run(work.tiling().heads * work.tiling().bands(), [&](int thread, Index task) {
+    work.band(thread, task / work.tiling().bands(), task % work.tiling().bands())
+        .forward(zero_masked);
   });
 }
 
@@ -418,7 +441,7 @@ void backward_in_tiles(const Arrays& arrays, const Array& out_gradient,
   const Index parts = work.tiling().parts;
   for (Index round = 0; round < parts; ++round) {
     work.run(work.tiling().heads * parts, [&](int thread, Index task) {
-      for (Index number = task % parts; number < work.bands(); number += parts)
+      for (Index number = task % parts; number < work.tiling().bands(); number += parts)
         work.band(thread, task / parts, number)
             .backward(out_gradient, gradients, (task + round) % parts);
     });
