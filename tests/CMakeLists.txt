@@ -65,6 +65,8 @@ if(KOILA_CUDA)
   koila_sources(koila_stand_in gpu/stand_in)
   target_link_libraries(koila_stand_in PRIVATE koila_runtime CUDA::cudart)
   target_compile_options(koila_stand_in PRIVATE -O0)
+  # The tests count the calls that reach the stand-in's attention.
+  target_link_options(kernels_tests PRIVATE "LINKER:--export-dynamic-symbol=*fused_calls*")
   # So that LibTorch finds it loaded when it looks for the driver.
   target_link_options(koila_stand_in PRIVATE LINKER:-soname,libcuda.so.1)
 endif()
