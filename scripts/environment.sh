@@ -74,6 +74,11 @@ job_count() {
 
 configure() {
   [[ -f build/build.ninja ]] || cmake --preset default
+  # Python comes with environment-dev.yml, which may be after the first build. No other target's
+  # flags change, so nothing is compiled again.
+  if [[ -x $CONDA_PREFIX/bin/python && ! -d build/python/koila ]]; then
+    cmake -S . -B build -DPython_EXECUTABLE="$CONDA_PREFIX/bin/python"
+  fi
 }
 
 # build TARGET...

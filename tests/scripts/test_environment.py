@@ -65,3 +65,14 @@ def test_a_wrong_koila_env_is_refused(clone):
 def test_jobs_are_limited_by_memory(clone):
     assert call(clone, "nproc() { echo 64; }; awk() { echo 1000000; }; job_count").stdout == "1\n"
     assert call(clone, "nproc() { echo 1; }; job_count", KOILA_JOBS="5").stdout == "5\n"
+
+
+def test_a_build_from_before_python_was_installed_is_configured_again(clone):
+    (clone / "env/bin").mkdir(parents=True)
+    commands = 'cmake() { echo "$*"; mkdir -p build; echo > build/build.ninja; }; configure'
+    assert call(clone, commands, CONDA_PREFIX="env").stdout == "--preset default\n"
+    assert call(clone, commands, CONDA_PREFIX="env").stdout == ""
+    (clone / "env/bin/python").touch(0o755)
+    assert "-DPython_EXECUTABLE=env/bin/python" in call(clone, commands, CONDA_PREFIX="env").stdout
+    (clone / "build/python/koila").mkdir(parents=True)
+    assert call(clone, commands, CONDA_PREFIX="env").stdout == ""

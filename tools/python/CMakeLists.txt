@@ -1,6 +1,9 @@
 # The Python package. A build leaves it in python/koila, ready to be imported from there.
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
 find_library(KOILA_TORCH_PYTHON torch_python PATHS ${TORCH_INSTALL_PREFIX}/lib NO_DEFAULT_PATH)
+# CMake keeps the first Python that it finds. Before torch's is installed, that would be another.
+if(KOILA_TORCH_PYTHON)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+endif()
 if(Python_FOUND AND NOT KOILA_TORCH_VERSION)
   execute_process(COMMAND ${Python_EXECUTABLE} -c
     "import importlib.metadata; print(importlib.metadata.version('torch'), end='')"
