@@ -46,7 +46,7 @@ Rendezvous read_rendezvous(std::chrono::seconds timeout, const std::filesystem::
   found.rank = number("RANK", 0, found.size - 1);
   found.seat.size = number("LOCAL_WORLD_SIZE", 1, found.size, found.size);
   found.seat.rank = number("LOCAL_RANK", 0, found.seat.size - 1, found.rank % found.seat.size);
-  found.attempt = variable("TORCHELASTIC_RESTART_COUNT");
+  found.restartable = !variable("TORCHELASTIC_RESTART_COUNT").empty();
   if (!file.empty()) return found;
   found.host = required("MASTER_ADDR");
   found.port = number("MASTER_PORT", 1, UINT16_MAX);

@@ -20,8 +20,8 @@ struct Rendezvous {
   std::filesystem::path file;  // if it is not empty, in the place of what follows
   std::string host;
   std::uint16_t port = 0;
-  bool serves = false;  // no launcher has opened the store
-  std::string attempt;  // keeps a job's keys from those of its earlier starts
+  bool serves = false;       // no launcher has opened the store
+  bool restartable = false;  // the launcher may have started these ranks on this store before
 };
 
 /// From LOCAL_RANK and LOCAL_WORLD_SIZE, if both are set.
