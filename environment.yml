@@ -16,3 +16,4 @@ dependencies:
   - ninja=1.13.2
   - nlohmann_json=3.12.0
   - onednn=3.13.4=omp*
+  - xxhash=0.8.3

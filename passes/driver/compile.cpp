@@ -8,12 +8,15 @@
 #include "passes/attach_loss.h"
 #include "passes/driver/flags.h"
 #include "passes/driver/gpu_probe.h"
+#include "passes/driver/model_digests.h"
 #include "runtime/files/atomic_file.h"
+#include "runtime/files/distinct_files.h"
 #include "runtime/files/mapped_file.h"
 #include "runtime/files/safetensors.h"
 #include "runtime/plan/digest.h"
 #include "runtime/plan/fail.h"
 #include "runtime/plan/plan_file.h"
+#include "runtime/plan/provenance.h"
 #include "runtime/plan/ranks.h"
 #include "runtime/plan/spill.h"
 
@@ -112,8 +115,8 @@ void write_files(AtomicFile& plan, AtomicFile& weights, const Compiled& compiled
     sources.push_back({weight.name, weight.type.dtype, evaluate(weight.type.shape, {}),
                        [&weight](AtomicFile& file) { file.write(weight.data.bytes); }});
   }
-  write_safetensors(weights, sources);
-  plan.write(to_json({compiled.plan, weights.path().filename().string()}));
+  const std::string checksum = write_safetensors(weights, sources);
+  plan.write(to_json({compiled.plan, weights.path().filename().string(), checksum}));
 }
 
 }  // namespace
@@ -141,9 +144,14 @@ Compilation compile(const std::filesystem::path& model, const CompileOptions& op
       planning.objective.target = importing.example["target"];
   }
 
+  const OpenedFiles model_files;
   Graph graph = load_with_loss(model, options.loss_model, importing);
   check_ranges(graph, read_dims(options));
-  if (!options.inference) planning.objective_flags = objective_flags(options, planning);
+  if (!options.inference) {
+    planning.objective_flags = objective_flags(options, planning);
+    planning.objective_flags.merge(model_digests(graph, model_files.paths()));
+  }
+  if (planning.mixed_precision == DType::f16) planning.objective_flags[kFloat16] = "yes";
   if (planning.pinned_chunk) {
     graph.notes.push_back(
         concat("--batchnorm ghost changes the result: statistics are those of each chunk of up to ",
@@ -159,17 +167,24 @@ Compilation compile(const std::filesystem::path& model, const CompileOptions& op
     importing.names_outputs = true;  // it may lack those that the training step does
     eval = load_with_loss(model, options.loss_model, importing);
   }
-  return {make_plan(std::move(graph), planning, std::move(eval)), budget};
+  std::vector<std::filesystem::path> sources = model_files.paths();
+  sources.push_back(options.example);
+  return {make_plan(std::move(graph), planning, std::move(eval)), budget, std::move(sources)};
 }
 
 std::filesystem::path weights_path(const std::filesystem::path& plan) {
   return std::filesystem::path(plan).replace_extension(".weights.safetensors");
 }
 
-void write_plan(const std::filesystem::path& path, const Compiled& compiled) {
+void write_plan(const std::filesystem::path& path, const Compilation& compiled) {
+  std::vector<std::filesystem::path> taken = compiled.sources;
   std::deque<AtomicFile> files;
   for (std::int64_t stage = 0; stage <= std::ssize(compiled.later_stages); ++stage) {
     const std::filesystem::path own = stage_path(path, stage);
+    for (const std::filesystem::path& output : {own, weights_path(own)}) {
+      check_distinct("the plan's file", output, taken);
+      taken.push_back(output);
+    }
     AtomicFile& weights = files.emplace_back(weights_path(own));
     write_files(files.emplace_back(own), weights,
                 stage == 0 ? compiled : compiled.later_stages[stage - 1]);

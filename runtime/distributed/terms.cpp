@@ -1,34 +1,18 @@
 #include "runtime/distributed/terms.h"
 
-#include <ATen/ops/arange.h>
-
 #include <algorithm>
 #include <sstream>
 
 #include "runtime/execute/binding.h"
+#include "runtime/library/tensor_file.h"
 #include "runtime/plan/digest.h"
 #include "runtime/plan/fail.h"
 #include "runtime/plan/printable.h"
+#include "runtime/plan/provenance.h"
 #include "runtime/plan/ranks.h"
 
 namespace koila {
 namespace {
-
-/// Few runs, since each brings pages of a mapped file into memory.
-constexpr std::int64_t kRuns = 64;
-constexpr std::int64_t kRunLength = 64;
-
-/// Elements from all over a tensor, as bytes.
-std::string sample_of(const at::Tensor& tensor) {
-  if (tensor.numel() == 0) return {};
-  // An odd step does not keep to the same columns of rows whose length is a power of two.
-  const std::int64_t step = std::max((tensor.numel() / kRuns) | 1, kRunLength);
-  const at::TensorOptions type = tensor.options().dtype(at::kLong);
-  const at::Tensor starts = at::arange(0, tensor.numel(), step, type).unsqueeze(1);
-  const at::Tensor places = starts.add(at::arange(kRunLength, type)).clamp_max(tensor.numel() - 1);
-  const at::Tensor sample = tensor.detach().take(places).cpu();
-  return {static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()};
-}
 
 std::string short_digest(const std::string& bytes) {
   return concat(std::hex, digest(bytes) & UINT32_MAX);
@@ -61,13 +45,17 @@ std::string meetings_of(const Program& program) {
 
 std::string plan_term(const Plan& plan) {
   const auto number = stage_of(plan);
-  return concat("the plan ", short_digest(number ? concat(number->cut) : meetings_of(plan.main)));
+  std::string text = number ? concat(number->cut) : meetings_of(plan.main);
+  for (const auto& [key, value] : plan.objective) {
+    if (key != kModelFiles) text += key + value;
+  }
+  return concat("the plan ", short_digest(text));
 }
 
 std::string digest_of(const NamedTensors& tensors) {
   std::string digests;
-  for (const auto& [name, tensor] : tensors) digests += short_digest(sample_of(tensor));
-  return short_digest(digests);
+  for (const auto& [name, tensor] : tensors) digests += checksum_of(tensor);
+  return concat(std::hex, digest(digests));
 }
 
 Terms input_terms(const Program& program, const NamedTensors& inputs) {
@@ -80,7 +68,7 @@ Terms input_terms(const Program& program, const NamedTensors& inputs) {
     if (shared) shape[shared->axis] = shared->share.whole;
     terms.push_back(concat("the input '", printable(buffer.name), "' of shape ", shape));
     if (shared) continue;
-    terms.push_back(concat("the digest ", short_digest(sample_of(input)), " of the input '",
+    terms.push_back(concat("the digest ", checksum_of(input), " of the input '",
                            printable(buffer.name), "', which every rank takes whole"));
   }
   return terms;

@@ -12,11 +12,12 @@ namespace koila {
 /// Says what a rank has, as in "the seed 7". Ranks that list other terms cannot work together.
 using Terms = std::vector<std::string>;
 
-/// The same for plans that meet in the same way, whatever budgets they were compiled for.
+/// The same for plans of one model that meet in the same way, whatever budgets they were compiled
+/// for.
 std::string plan_term(const Plan& plan);
-/// From a sample of the elements.
+/// Of all their elements.
 std::string digest_of(const NamedTensors& tensors);
-/// Each input's shape but for its share, and a sample of those that every rank has whole.
+/// Each input's shape but for its share, and a digest of those that every rank has whole.
 Terms input_terms(const Program& program, const NamedTensors& inputs);
 
 /// This rank's part of each of the plan's batches. Throws Error if an input is missing.

@@ -10,6 +10,7 @@
 
 #include "runtime/budget/bytes_text.h"
 #include "runtime/plan/fail.h"
+#include "runtime/plan/printable.h"
 
 namespace koila {
 namespace {
@@ -70,7 +71,7 @@ void print(std::ostream& out, const char* title, const std::vector<Row>& rows, s
     out << std::setw(10) << row.milliseconds << std::setw(7) << 100 * row.milliseconds / total
         << std::setw(9) << row.calls << std::setw(9) << row.flops / row.milliseconds / 1e6
         << std::setw(11) << format_bytes(row.own_bytes) << std::setw(11)
-        << format_bytes(row.live_bytes) << "  " << row.name << '\n';
+        << format_bytes(row.live_bytes) << "  " << printable(row.name) << '\n';
   }
   if (rows.size() > shown) {
     out << "  and " << rows.size() - shown << " more\n";
@@ -101,7 +102,7 @@ std::string profile_trace(const Profile& profile) {
   std::string text = "{\"traceEvents\":[";
   const auto add = [&text](const nlohmann::json& event) {
     text += text.ends_with('[') ? "\n" : ",\n";
-    text += event.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    text += event.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace);
   };
   for (const Profile::Event& event : profile.events) {
     const double start = Microseconds(event.start - profile.events.front().start).count();

@@ -8,6 +8,8 @@
 #include <random>
 #include <utility>
 
+#include "runtime/files/checksum.h"
+#include "runtime/files/distinct_files.h"
 #include "runtime/files/system_error.h"
 
 namespace koila {
@@ -44,9 +46,7 @@ AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
     ::fcntl(descriptor_, F_SETFL, 0);
     return;
   }
-  std::error_code error;
-  target_ = fs::weakly_canonical(fs::absolute(path_, error), error);
-  if (error) fail_to("write", path_, error.value());
+  target_ = resolved(path_);
   open_temporary();
   if (exists) ::fchmod(descriptor_, old.st_mode & ACCESSPERMS);
 }
@@ -69,6 +69,7 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::write(std::span<const std::byte> bytes) {
+  if (checksum_ != nullptr) checksum_->add(bytes);
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
     if (count < 0 && errno == EINTR) continue;
@@ -79,6 +80,17 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
 }
 
 void AtomicFile::write(std::string_view text) { write(std::as_bytes(std::span(text))); }
+
+std::string AtomicFile::checksum_of_writes(const std::function<void()>& writes) {
+  checksum_ = std::make_unique<Checksum>();
+  writes();
+  return std::exchange(checksum_, nullptr)->text();
+}
+
+void AtomicFile::overwrite(std::int64_t offset, std::string_view text) {
+  if (::pwrite(descriptor_, text.data(), text.size(), offset) != std::ssize(text))
+    fail_to("write", path_);
+}
 
 void AtomicFile::commit() {
   if (target_.empty()) return;

@@ -3,10 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace koila {
+
+class Checksum;
 
 /// A file that appears whole or not at all. Until commit(), what was at the path stays as it was.
 /// A symbolic link is followed, and a device such as /dev/null is written to, never replaced.
@@ -20,6 +25,10 @@ class AtomicFile {
 
   void write(std::span<const std::byte> bytes);
   void write(std::string_view text);
+  /// Calls `writes`, and returns the checksum of what that wrote.
+  std::string checksum_of_writes(const std::function<void()>& writes);
+  /// In the place of bytes that have been written. A device cannot do this.
+  void overwrite(std::int64_t offset, std::string_view text);
   void commit();
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
@@ -36,6 +45,7 @@ class AtomicFile {
   std::filesystem::path temporary_;  // empty while the file has no name
   int descriptor_ = -1;
   std::int64_t size_ = 0;
+  std::unique_ptr<Checksum> checksum_;
 };
 
 }  // namespace koila

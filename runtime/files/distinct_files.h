@@ -1,26 +1,41 @@
 #pragma once
 
+// Keeps a command's outputs from its inputs, and from each other.
+
 #include <filesystem>
+#include <set>
 #include <string_view>
 #include <vector>
 
-#include "runtime/plan/fail.h"
-
 namespace koila {
 
+/// The absolute path that a write goes to, with every link followed, even one that dangles.
+std::filesystem::path resolved(const std::filesystem::path& path);
+
+/// True for what is written to and never replaced: /dev/null, a pipe or a terminal.
+bool is_stream(const std::filesystem::path& path);
+
 /// Refuses an `output`, given as `option`, that is one of the command's other files by any name.
-inline void check_distinct(std::string_view option, const std::filesystem::path& output,
-                           const std::vector<std::filesystem::path>& others) {
-  std::error_code ignored;
-  const auto resolved = [&](const std::filesystem::path& path) {
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored), ignored);
-  };
-  const std::filesystem::path target = resolved(output);
-  for (const std::filesystem::path& other : others) {
-    if (!target.empty() && target == resolved(other)) {
-      fail(option, " ", output.string(), " would overwrite ", other.string());
-    }
-  }
-}
+void check_distinct(std::string_view option, const std::filesystem::path& output,
+                    const std::vector<std::filesystem::path>& others);
+
+/// Lists the files that this thread opens as an InputFile while it lives. A command's inputs are
+/// more than its arguments: a model names its external data, and a plan its weights and stages.
+class OpenedFiles {
+ public:
+  OpenedFiles();
+  OpenedFiles(const OpenedFiles&) = delete;
+  OpenedFiles& operator=(const OpenedFiles&) = delete;
+  ~OpenedFiles();
+
+  static void note(const std::filesystem::path& path);
+  /// Each once, in the order in which they were opened.
+  [[nodiscard]] const std::vector<std::filesystem::path>& paths() const { return paths_; }
+
+ private:
+  OpenedFiles* outer_;
+  std::vector<std::filesystem::path> paths_;
+  std::set<std::filesystem::path> known_;
+};
 
 }  // namespace koila

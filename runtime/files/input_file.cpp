@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "runtime/files/distinct_files.h"
 #include "runtime/files/system_error.h"
 
 namespace koila {
@@ -22,6 +23,7 @@ InputFile::InputFile(std::filesystem::path path)
          S_ISDIR(status.st_mode) ? " is a folder, not a file" : " is not a regular file");
   }
   size_ = status.st_size;
+  OpenedFiles::note(path_);
 }
 
 InputFile::InputFile(InputFile&& other) noexcept { *this = std::move(other); }

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "runtime/files/checksum.h"
 #include "runtime/plan/fail.h"
 
 namespace koila {
@@ -16,6 +17,7 @@ constexpr std::int64_t kLengthBytes = 8;
 constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr int kMaxNesting = 8;                          // a header needs 3
 constexpr const char* kMetadataKey = "__metadata__";
+constexpr const char* kChecksumKey = "koila.checksum";
 
 // In the order of DType.
 constexpr std::array<std::string_view, 10> kTypeNames{"F32", "F64", "F16", "BF16", "I64",
@@ -97,14 +99,53 @@ void check_tiling(std::vector<TensorEntry> entries, std::int64_t start, std::int
   if (start != end) fail("its last ", end - start, " bytes belong to no tensor");
 }
 
+std::string summary_of(DType dtype, const std::vector<std::int64_t>& shape,
+                       const std::string& checksum) {
+  std::string text(kTypeNames.at(static_cast<std::size_t>(dtype)));
+  for (const std::int64_t size : shape) text += concat(" ", size);
+  return text + " " + checksum;
+}
+
+/// Of what the file means, and not of its layout, so another library may save it again.
+std::string checksum_of(const std::map<std::string, std::string>& metadata,
+                        const std::map<std::string, std::string>& summaries) {
+  Checksum sum;
+  for (const auto* pairs : {&metadata, &summaries}) {
+    for (const auto& [name, text] : *pairs) {
+      sum.add_field(name);
+      sum.add_field(text);
+    }
+  }
+  return sum.text();
+}
+
 }  // namespace
 
-SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) : file_(path) {
+SafetensorsReader::SafetensorsReader(const std::filesystem::path& path, Verify when) : file_(path) {
   try {
     read_header();
   } catch (const Error& error) {
     fail("cannot read ", path.string(), " as a safetensors file: ", error.what());
   }
+  if (auto key = metadata_.extract(kChecksumKey)) checksum_ = std::move(key.mapped());
+  if (when == Verify::now) verify();
+}
+
+void SafetensorsReader::verify() const {
+  if (checksum_.empty()) return;
+  std::vector<const TensorEntry*> order;  // a disk is fastest from front to back
+  order.reserve(entries_.size());
+  for (const TensorEntry& entry : entries_) order.push_back(&entry);
+  std::ranges::sort(order, {}, &TensorEntry::offset);
+  std::map<std::string, std::string> summaries;
+  for (const TensorEntry* entry : order) {
+    summaries[entry->name] =
+        summary_of(entry->dtype, entry->shape, checksum_of(file_, entry->offset, entry->bytes));
+  }
+  if (checksum_of(metadata_, summaries) == checksum_) return;
+  fail(path().string(), " is damaged: it does not match its checksum. Restore it from a copy, or ",
+       "make it again. If you changed it on purpose, remove '", kChecksumKey,
+       "' from its metadata");
 }
 
 void SafetensorsReader::read_header() {
@@ -146,8 +187,8 @@ void SafetensorsReader::read(const TensorEntry& entry, std::span<std::byte> into
   file_.read(entry.offset, into);
 }
 
-void write_safetensors(AtomicFile& file, const std::vector<TensorSource>& tensors,
-                       const std::map<std::string, std::string>& metadata) {
+std::string write_safetensors(AtomicFile& file, const std::vector<TensorSource>& tensors,
+                              const std::map<std::string, std::string>& metadata) {
   std::vector<const TensorSource*> order;
   order.reserve(tensors.size());
   for (const TensorSource& tensor : tensors) order.push_back(&tensor);
@@ -156,6 +197,10 @@ void write_safetensors(AtomicFile& file, const std::vector<TensorSource>& tensor
 
   Json header = Json::object();
   if (!metadata.empty()) header[kMetadataKey] = metadata;
+  // The header comes first, so it gets a blank for the checksum.
+  const bool can_go_back = !file.folder().empty();
+  const std::string blank(Checksum::kDigits, '?');
+  if (can_go_back) header[kMetadataKey][kChecksumKey] = blank;
   std::vector<std::int64_t> ends{0};
   for (const TensorSource* tensor : order) {
     if (tensor->name == kMetadataKey || header.contains(tensor->name)) {
@@ -179,13 +224,22 @@ void write_safetensors(AtomicFile& file, const std::vector<TensorSource>& tensor
   file.write(text);
 
   const std::int64_t data_start = file.size();
+  std::map<std::string, std::string> summaries;
   for (std::size_t i = 0; i < order.size(); ++i) {
-    order[i]->write(file);
+    summaries[order[i]->name] = summary_of(order[i]->dtype, order[i]->shape,
+                                           file.checksum_of_writes([&] { order[i]->write(file); }));
     if (file.size() != data_start + ends[i + 1]) {
       fail("cannot write ", file.path().string(), ": '", order[i]->name, "' gave ",
            file.size() - data_start - ends[i], " bytes, and its shape has ", ends[i + 1] - ends[i]);
     }
   }
+  std::string checksum = checksum_of(metadata, summaries);
+  if (can_go_back) {
+    const std::string key = concat('"', kChecksumKey, R"(":")");
+    const auto place = static_cast<std::int64_t>(text.find(key + blank) + key.size());
+    file.overwrite(data_start - std::ssize(text) + place, checksum);
+  }
+  return checksum;
 }
 
 }  // namespace koila

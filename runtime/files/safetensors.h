@@ -20,7 +20,14 @@ namespace koila {
 /// than the file has. Errors name the file.
 class SafetensorsReader {
  public:
-  explicit SafetensorsReader(const std::filesystem::path& path);
+  enum class Verify : std::uint8_t { now, later };
+
+  explicit SafetensorsReader(const std::filesystem::path& path, Verify when = Verify::now);
+
+  /// Reads all of a file that has a checksum, and throws Error if it has changed since.
+  void verify() const;
+  /// Empty unless Koila wrote the file. It is not among the metadata.
+  [[nodiscard]] const std::string& checksum() const { return checksum_; }
 
   [[nodiscard]] const std::filesystem::path& path() const { return file_.path(); }
   /// Sorted by name.
@@ -37,6 +44,7 @@ class SafetensorsReader {
   InputFile file_;
   std::vector<TensorEntry> entries_;
   std::map<std::string, std::string> metadata_;
+  std::string checksum_;
 };
 
 struct TensorSource {
@@ -46,8 +54,9 @@ struct TensorSource {
   std::function<void(AtomicFile&)> write;  // all its elements in order, in any number of pieces
 };
 
-/// Wider types go first, which aligns every tensor. The caller commits the file.
-void write_safetensors(AtomicFile& file, const std::vector<TensorSource>& tensors,
-                       const std::map<std::string, std::string>& metadata = {});
+/// Wider types go first, which aligns every tensor. Returns the checksum, which the header holds
+/// too unless the file is a device. The caller commits the file.
+std::string write_safetensors(AtomicFile& file, const std::vector<TensorSource>& tensors,
+                              const std::map<std::string, std::string>& metadata = {});
 
 }  // namespace koila

@@ -3,19 +3,36 @@
 #include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+#include <cmath>
 #include <string_view>
 #include <utility>
 
 #include "runtime/distributed/rank_plan.h"
 #include "runtime/distributed/team.h"
 #include "runtime/execute/engine.h"
+#include "runtime/execute/scale_search.h"
 #include "runtime/execute/tensor_types.h"
 #include "runtime/library/trim_outputs.h"
 #include "runtime/plan/fail.h"
 #include "runtime/plan/plan_file.h"
+#include "runtime/plan/provenance.h"
 #include "runtime/plan/ranks.h"
 
 namespace koila {
+namespace {
+
+/// The caller's gradients stand where a loss scale would. This brings the largest to about 1, from
+/// where float16 has room on both sides, and returns the factor.
+double normalise(NamedTensors& gradients) {
+  const double largest = largest_magnitude(gradients);
+  if (largest == 0 || !std::isfinite(largest)) return 1;
+  const double scale = std::min(std::exp2(-std::logb(largest)), ScaleSearch::kMost);
+  for (auto& [name, gradient] : gradients) gradient = gradient.mul(scale);
+  return scale;
+}
+
+}  // namespace
 
 WeightSource weights_from(NamedTensors weights) {
   return [weights = std::move(weights)](const Buffer& buffer, const at::Tensor& into) {
@@ -47,13 +64,22 @@ std::shared_ptr<Engine> load_engine(const std::filesystem::path& plan, const Run
   if (!with_eval) file.plan.eval.reset();
   // What parsing took goes back to the system before the weights come.
   make_host_pool()->trim();
-  const WeightSource weights = weights_from(plan.parent_path() / file.weights);
+  const WeightSource weights = weights_beside(plan, file);
   try {
     return make_engine(std::move(file.plan), weights, own, std::move(group));
   } catch (const BudgetError&) {
     throw;
   } catch (const Error& error) {
     fail(plan.string(), ": ", error.what());
+  }
+}
+
+void check_float16_range(const Plan& plan, const NamedTensors& results) {
+  if (!plan.objective.contains(kFloat16)) return;
+  for (const auto& [name, tensor] : results) {
+    if (std::isfinite(largest_magnitude({{name, tensor}}))) continue;
+    fail("'", name, "' is not finite. Check the data, or compile with --precision bf16: float16 ",
+         "ends at 65,504");
   }
 }
 
@@ -71,7 +97,7 @@ RunReport run_step(Runner& runner, const NamedTensors& inputs, Profile* profile)
     fail("the plan has no loss, so the inputs must hold the gradient to send back, as 'grad/",
          entry.buffer(wanted.front()).name, "'. Or compile with --loss or --inference");
   }
-  // An output with no gradient gets zeros, so a misspelt name must not pass.
+  // An output with no gradient is unused, so a misspelt name must not pass.
   for (const auto& [name, tensor] : inputs) {
     constexpr std::string_view kPrefix = "grad/";
     if (entry.pauses() && name.starts_with(kPrefix) &&
@@ -80,6 +106,7 @@ RunReport run_step(Runner& runner, const NamedTensors& inputs, Profile* profile)
     }
   }
 
+  const double scale = engine.plan().objective.contains(kFloat16) ? normalise(output_gradients) : 1;
   runner.zero_grad();
   const Engine::Stepped stepped = engine.step(entry, inputs, output_gradients, profile);
   RunReport report{.peak_bytes = runner.budget().peak_bytes(),
@@ -95,6 +122,10 @@ RunReport run_step(Runner& runner, const NamedTensors& inputs, Profile* profile)
   for (const auto& [name, tensor] : stepped.result.input_gradients) add("grad/" + name, tensor);
   for (const auto& [name, tensor] : runner.named_parameters()) add("grad/" + name, tensor.grad());
   for (const auto& [name, tensor] : runner.named_buffers()) add("state/" + name, tensor);
+  for (const auto& [name, tensor] : report.tensors) {
+    if (scale != 1 && name.starts_with("grad/")) tensor.div_(scale);
+  }
+  if (entry.pauses() || !entry.differentiates()) check_float16_range(engine.plan(), report.tensors);
   return report;
 }
 

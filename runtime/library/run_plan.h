@@ -13,12 +13,15 @@
 namespace koila {
 
 class Group;
+struct PlanFile;
 struct Profile;
 
 /// Copies from `weights`, by each buffer's name.
 WeightSource weights_from(NamedTensors weights);
-/// Reads a safetensors file.
+/// Reads a safetensors file. Throws Error at once if that is damaged.
 WeightSource weights_from(const std::filesystem::path& file);
+/// The same for the weights that `file`, which was read from `plan`, was compiled with.
+WeightSource weights_beside(const std::filesystem::path& plan, const PlanFile& file);
 
 /// `Runner(make_engine(...))` gives it the public interface. With no group, it works alone.
 std::shared_ptr<Engine> make_engine(Plan plan, const WeightSource& weights,
@@ -28,6 +31,10 @@ std::shared_ptr<Engine> make_engine(Plan plan, const WeightSource& weights,
 /// From a plan's file and the weights beside it. Errors name the file.
 std::shared_ptr<Engine> load_engine(const std::filesystem::path& plan, const RunnerOptions& options,
                                     bool with_eval = true, std::shared_ptr<Group> group = nullptr);
+
+/// In a plan for --precision fp16, throws Error for a result that is not finite. It is for calls
+/// that no ScaleSearch judges.
+void check_float16_range(const Plan& plan, const NamedTensors& results);
 
 struct RunReport {
   /// "loss", "grad/PARAMETER", "grad/INPUT", "state/BUFFER" and "output/NAME", as they apply.

@@ -53,7 +53,12 @@ StepResult Runner::step(const NamedTensors& inputs) {
          "loss, or compile it with --loss");
   }
   if (entry.differentiates()) refuse_hooks(engine_->weights().trained());
-  return trim_outputs(engine_->step(entry, inputs).result);
+  StepResult result = trim_outputs(engine_->step(entry, inputs).result);
+  if (!entry.differentiates()) {
+    check_float16_range(engine_->plan(), {{"loss", result.loss}});
+    check_float16_range(engine_->plan(), result.outputs);
+  }
+  return result;
 }
 
 StepResult Runner::forward(const NamedTensors& inputs) {

@@ -2,15 +2,18 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "runtime/execute/tensor_types.h"
+#include "runtime/files/checksum.h"
 #include "runtime/files/mapped_file.h"
 #include "runtime/files/safetensors.h"
 #include "runtime/library/run_plan.h"
 #include "runtime/memory/host_storage.h"
+#include "runtime/plan/plan_file.h"
 
 namespace koila {
 namespace {
@@ -21,7 +24,44 @@ at::Tensor read_tensor(const SafetensorsReader& reader, const TensorEntry& entry
   return tensor;
 }
 
+WeightSource weights_in(const std::shared_ptr<SafetensorsReader>& reader) {
+  return [reader](const Buffer& buffer, const at::Tensor& into) {
+    const TensorEntry* entry = reader->find(buffer.name);
+    if (entry == nullptr || entry->dtype != buffer.dtype || into.sizes() != entry->shape) {
+      fail(reader->path().string(), " is not this plan's weights file: it has no '", buffer.name,
+           "' of type ", buffer.dtype, " ", buffer.shape);
+    }
+    TensorEntry next = *entry;
+    visit_memory(into, [&](std::span<std::byte> part) {
+      next.bytes = std::ssize(part);
+      reader->read(next, part);
+      next.offset += next.bytes;
+    });
+  };
+}
+
+void add_elements(Checksum& sum, const at::Tensor& tensor) {
+  constexpr std::int64_t kPiece = std::int64_t{4} << 20;
+  const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
+  if (tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_neg() && !tensor._is_zerotensor()) {
+    visit_memory(tensor, [&](std::span<std::byte> part) { sum.add(part); });
+  } else if (bytes <= kPiece) {
+    add_elements(sum, at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor));
+  } else if (tensor.size(0) == 1) {
+    add_elements(sum, tensor[0]);
+  } else {
+    const std::int64_t rows = std::max<std::int64_t>(kPiece / (bytes / tensor.size(0)), 1);
+    for (const at::Tensor& part : tensor.split(rows)) add_elements(sum, part);
+  }
+}
+
 }  // namespace
+
+std::string checksum_of(const at::Tensor& tensor) {
+  Checksum sum;
+  add_elements(sum, tensor.detach());
+  return sum.text();
+}
 
 std::span<std::byte> memory_of(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
@@ -35,7 +75,7 @@ void visit_memory(const at::Tensor& tensor,
 }
 
 TensorFile map_tensors(const std::filesystem::path& path) {
-  const SafetensorsReader reader(path);
+  const SafetensorsReader reader(path, SafetensorsReader::Verify::later);
   const auto mapped = std::make_shared<MappedFile>(path);
   TensorFile file{.metadata = reader.metadata()};
   for (const TensorEntry& entry : reader.entries()) {
@@ -75,20 +115,19 @@ void write_tensors(AtomicFile& file, const TensorFile& contents) {
 }
 
 WeightSource weights_from(const std::filesystem::path& file) {
-  const auto reader = std::make_shared<SafetensorsReader>(file);
-  return [reader](const Buffer& buffer, const at::Tensor& into) {
-    const TensorEntry* entry = reader->find(buffer.name);
-    if (entry == nullptr || entry->dtype != buffer.dtype || into.sizes() != entry->shape) {
-      fail(reader->path().string(), " is not this plan's weights file: it has no '", buffer.name,
-           "' of type ", buffer.dtype, " ", buffer.shape);
-    }
-    TensorEntry next = *entry;
-    visit_memory(into, [&](std::span<std::byte> part) {
-      next.bytes = std::ssize(part);
-      reader->read(next, part);
-      next.offset += next.bytes;
-    });
-  };
+  return weights_in(std::make_shared<SafetensorsReader>(file));
+}
+
+WeightSource weights_beside(const std::filesystem::path& plan, const PlanFile& file) {
+  const auto reader = std::make_shared<SafetensorsReader>(plan.parent_path() / file.weights);
+  // koilac writes no metadata. A checkpoint, or a file with no checksum, is there by the user's
+  // will.
+  const bool compiled = !reader->checksum().empty() && reader->metadata().empty();
+  if (compiled && !file.weights_checksum.empty() && reader->checksum() != file.weights_checksum) {
+    fail(reader->path().string(), " holds the weights of another plan than ", plan.string(),
+         ". Compile the model again");
+  }
+  return weights_in(reader);
 }
 
 }  // namespace koila

@@ -19,7 +19,7 @@ struct TensorFile {
 };
 
 /// The tensors are read-only views of the mapped file, which stays mapped while any of them lives.
-/// One that the file leaves misaligned is copied.
+/// One that the file leaves misaligned is copied. Nothing is read for the checksum.
 TensorFile map_tensors(const std::filesystem::path& path);
 
 /// The bytes of a contiguous CPU tensor.
@@ -27,6 +27,9 @@ std::span<std::byte> memory_of(const at::Tensor& tensor);
 /// The same a part at a time, leaving none of a mapped file in memory.
 void visit_memory(const at::Tensor& tensor,
                   const std::function<void(std::span<std::byte>)>& visitor);
+
+/// Of all the elements, wherever they lie. It holds a small piece at a time.
+std::string checksum_of(const at::Tensor& tensor);
 
 /// The caller commits the file.
 void write_tensors(AtomicFile& file, const TensorFile& contents);

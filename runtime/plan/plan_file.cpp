@@ -226,7 +226,7 @@ PlanFile read(const Json& json) {
     fail("its format version is ", version, ", and this Koila reads version ", kPlanFormatVersion,
          ". Use a newer Koila, or compile the model again");
   }
-  PlanFile file{{}, json.at("weights")};
+  PlanFile file{{}, json.at("weights"), json.value("weights_checksum", "")};
   if (file.weights.find_first_of(std::string_view("/\\\0", 3)) != std::string::npos) {
     fail("its weights must be a file in the same folder");
   }
@@ -290,6 +290,7 @@ std::string to_json(const PlanFile& file) {
             {"hints", plan.hints},
             {"pinned_chunk", plan.pinned_chunk},
             {"notes", plan.notes}};
+  if (!file.weights_checksum.empty()) head["weights_checksum"] = file.weights_checksum;
   if (plan.max_chunk) head["max_chunk"] = *plan.max_chunk;
   if (!plan.spill.empty()) head["spill"] = plan.spill;
   if (!plan.objective.empty()) head["objective"] = plan.objective;

@@ -10,7 +10,8 @@ namespace koila {
 
 struct PlanFile {
   Plan plan;
-  std::string weights;  // the name of the safetensors file beside the plan
+  std::string weights;           // the name of the safetensors file beside the plan
+  std::string weights_checksum;  // of that file; older plans have none
 };
 
 std::string to_json(const PlanFile& file);

@@ -116,13 +116,13 @@ def test_npy_files_of_other_types_give_the_same_run(shell):
 
 
 def test_data_may_be_larger_than_the_address_space(shell):
-    """Sparse files of 32 GiB under `ulimit -v` of 8 GiB. The first step's label stops the run."""
+    """Sparse files of 8 GiB under `ulimit -v` of 6 GiB. The first step's label stops the run."""
     shell.export(nn.Linear(8192, 3), torch.zeros(2, 8192))
     shell.run("koilac model.onnx --loss cross-entropy --device cpu --budget 8MiB -o plan.json")
-    np.lib.format.open_memmap(shell / "x.npy", "w+", np.float32, (2**20, 8192))
-    np.save(shell / "target.npy", np.where(np.arange(2**20) < 64, 0, 99).astype(np.uint8))
+    np.lib.format.open_memmap(shell / "x.npy", "w+", np.float32, (2**18, 8192))
+    np.save(shell / "target.npy", np.where(np.arange(2**18) < 64, 0, 99).astype(np.uint8))
     done = shell.call(
-        "bash -c 'ulimit -v 8388608; koila train plan.json "
+        "bash -c 'ulimit -v 6291456; koila train plan.json "
         "--data x.npy --data target.npy --checkpoint c --log log --no-shuffle'"
     )
     assert "99" in done.stderr
@@ -149,13 +149,19 @@ def test_a_resumed_run_equals_one_that_never_stopped(shell, stop):
     assert repeatable(shell / "parts.log") == repeatable(shell / "whole.log")
 
 
-def test_a_checkpoint_of_version_1_still_resumes(shell):
-    """The sample is the first of these two epochs."""
+@pytest.mark.parametrize("sample", ["v1", "v1_frozen", "v2"])
+def test_a_stored_checkpoint_still_resumes(shell, sample):
+    """Each sample is the first of these two epochs."""
     shell.run(
         "koilac models/digits.onnx --loss cross-entropy --train 'conv1.*' --device cpu -o plan"
     )
     train = "koila train plan --data models/digits.safetensors --batch 900 --epochs 2 --checkpoint"
-    shutil.copy(SAMPLES / "checkpoint_v1.safetensors", shell / "resumed")
+    shutil.copy(SAMPLES / f"checkpoint_{sample}.safetensors", shell / "resumed")
+    data = load_file(shell / "models/digits.safetensors")
+    shell.save("other", **data | {"target": data["target"].roll(1)})
+    shell.refuse(
+        f"{train} resumed --resume".replace("models/digits.safetensors", "other"), "--data"
+    )
     assert "after step 2 of 4" in shell.run(f"{train} resumed --resume")
     shell.run(f"{train} whole")
     torch.testing.assert_close(
@@ -190,7 +196,7 @@ def test_earlier_work_is_never_overwritten(shell):
     shell.refuse(f"{TRAIN} --checkpoint c", "c exists", "--resume")
     shell.refuse(f"{TRAIN} --checkpoint new --log log", "log exists")
     shell.refuse(f"{TRAIN} --checkpoint new --log ./new", "would overwrite")
-    shell.refuse(f"{TRAIN} --checkpoint c --resume --log plan.json", "other than a training log")
+    shell.refuse(f"{TRAIN} --checkpoint c --resume --log model.onnx", "other than a training log")
     shell.refuse(f"{TRAIN} --checkpoint data.safetensors --resume", "data.safetensors")
     shell.refuse(f"{TRAIN} --checkpoint nowhere/c", "nowhere/c")
 
@@ -203,9 +209,11 @@ def test_only_the_same_run_is_resumed(shell):
 
     with safe_open(shell / "c", "pt") as file:
         metadata = file.metadata()
+    del metadata["koila.checksum"]
     run = json.loads(metadata["koila.training"])
     for change, word in (
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
+        ({"loss_scale": 0}, "loss_scale"),
         ({"step": -1}, "step"),
         ({"options": 0}, "damaged"),
     ):
@@ -221,7 +229,7 @@ def test_only_the_same_run_is_resumed(shell):
     shell.save("data.safetensors", x=X + 1, target=TARGET)
     shell.refuse(f"{resume} c", "--data")
     compile_model(shell, nn.Sequential(nn.Linear(6, 3)))
-    shell.refuse(f"{resume} c", "0.")
+    shell.refuse(f"{resume} c", "other operators")
 
 
 def test_other_frozen_weights_are_not_resumed(shell):

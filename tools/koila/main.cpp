@@ -8,6 +8,7 @@
 
 #include "koila/error.h"
 #include "runtime/budget/budget.h"
+#include "runtime/plan/printable.h"
 #include "tools/koila/rank_options.h"
 #include "tools/koila/run.h"
 #include "tools/koila/train/train_command.h"
@@ -62,6 +63,8 @@ int run_program(int count, char** arguments) {
 }  // namespace koila
 
 int main(int count, char** arguments) {
+  const koila::PrintableStream out(std::cout);
+  const koila::PrintableStream errors(std::cerr);
   try {
     return koila::run_program(count, arguments);
   } catch (const c10::Error& error) {

@@ -1,32 +1,36 @@
 #include "tools/koila/rank.h"
 
-#include <ATen/Parallel.h>
-
 #include <numeric>
+#include <sstream>
 
 #include "runtime/distributed/join.h"
 #include "runtime/execute/engine.h"
+#include "runtime/library/process.h"
 #include "runtime/library/run_plan.h"
 #include "runtime/plan/fail.h"
-#include "runtime/plan/machine.h"
 #include "runtime/plan/ranks.h"
 
 namespace koila {
 
-Rank::Rank(std::shared_ptr<Group> group, std::vector<std::int64_t> shares)
-    : group_(std::move(group)), shares_(std::move(shares)) {
+Rank::Rank(std::shared_ptr<Group> group, std::vector<std::int64_t> shares, Outputs outputs)
+    : group_(std::move(group)), shares_(std::move(shares)), outputs_(std::move(outputs)) {
   if (shares_.empty()) return;
   if (std::ssize(shares_) != group_->size() || std::reduce(shares_.begin(), shares_.end()) == 0) {
     fail("--shares needs a number for each of the ", group_->size(), " ranks, not all of them 0");
   }
 }
 
-void Rank::run(const RankOptions& options, const std::function<void(const Rank&)>& command) {
-  // LibTorch's default does not heed a CPU quota, and scratch grows with the threads.
-  at::set_num_threads(this_machine(false).threads);
+void Rank::run(const RankOptions& options, const Outputs& outputs,
+               const std::function<void(const Rank&)>& command) {
+  std::vector<std::filesystem::path> taken{options.store};
+  for (const auto& [option, path] : outputs) {
+    check_distinct(option, path, taken);
+    taken.push_back(path);
+  }
+  set_up_process(options.tf32);
   const auto group = join_group(std::chrono::seconds(options.timeout), options.store);
   group->transact([&] {
-    command(Rank(group, options.shares));
+    command(Rank(group, options.shares, outputs));
     group->meet("finish");
   });
 }
@@ -49,6 +53,18 @@ std::pair<std::int64_t, std::int64_t> Rank::part(const Runner& runner, std::int6
     return static_cast<std::int64_t>(__int128_t{count} * before(rank) / before(group_->size()));
   };
   return {start(group_->rank()), start(group_->rank() + 1) - start(group_->rank())};
+}
+
+void Rank::protect_inputs() const {
+  std::ostringstream own;
+  for (const std::filesystem::path& path : inputs_.paths()) own << std::filesystem::absolute(path);
+  std::vector<std::filesystem::path> all = inputs_.paths();  // first, as the user spells them
+  for (const std::string& text : group_->gather("name their files", own.str())) {
+    std::istringstream list(text);
+    for (std::filesystem::path path; list >> path;) all.push_back(path);
+  }
+  if (!leads()) return;
+  for (const auto& [option, path] : outputs_) check_distinct(option, path, all);
 }
 
 void Rank::agree_on(Terms terms) const {

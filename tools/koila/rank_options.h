@@ -18,6 +18,8 @@ inline void add_rank_options(CLI::App& command, RankOptions& options) {
       ->capture_default_str();
   command.add_option("--store", options.store,
                      "A new file through which ranks find each other, in place of MASTER_ADDR");
+  command.add_flag("--tf32", options.tf32,
+                   "On a GPU, round float32 products and convolutions to TF32, which is faster");
 }
 
 }  // namespace koila

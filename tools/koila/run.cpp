@@ -112,6 +112,7 @@ void run_rank(const RunCommand& command, const Rank& rank) {
 
   const NamedTensors batch = map_tensors(command.inputs).tensors;
   Runner runner = rank.load(command.plan, {.budget = command.budget, .seed = command.seed}, false);
+  rank.protect_inputs();
   runner.engine().stream_outputs_to(stream_folder(command.out, out));
   const NamedTensors inputs = own_part(batch, runner, rank);
   Group& group = rank.group();
@@ -160,7 +161,8 @@ void run_rank(const RunCommand& command, const Rank& rank) {
 }  // namespace
 
 void run(const RunCommand& command) {
-  Rank::run(command.ranks, [&](const Rank& rank) { run_rank(command, rank); });
+  Rank::run(command.ranks, {{"--out", command.out}, {"--trace", command.trace}},
+            [&](const Rank& rank) { run_rank(command, rank); });
 }
 
 }  // namespace koila

@@ -4,7 +4,7 @@
 
 #include "compiler/ir/text.h"
 #include "passes/driver/flags.h"
-#include "runtime/files/distinct_files.h"
+#include "runtime/plan/printable.h"
 #include "tools/koilac/export/export_command.h"
 #include "tools/koilac/fit/fit_command.h"
 #include "tools/koilac/options.h"
@@ -31,9 +31,6 @@ void run(CompileCommand& command) {
   if (command.plan.empty())
     command.plan = std::filesystem::path(command.model).replace_extension(".plan.json");
   CompileOptions& options = command.options;
-  for (const auto& output : {command.plan, weights_path(command.plan)}) {
-    check_distinct("-o", output, {command.model, options.example, options.loss_model});
-  }
   options.observe = [&](std::string_view pass, const Graph& graph) {
     if (pass == command.print_after) std::cout << to_text(graph);
   };
@@ -77,6 +74,8 @@ int run_program(int count, char** arguments) {
 }  // namespace koila
 
 int main(int count, char** arguments) {
+  const koila::PrintableStream out(std::cout);
+  const koila::PrintableStream errors(std::cerr);
   try {
     return koila::run_program(count, arguments);
   } catch (const koila::UsageError& error) {

@@ -31,8 +31,8 @@ void add_compile_options(CLI::App& app, CompileOptions& options) {
   one("--batchnorm", options.batchnorm, "batch|frozen|ghost", "By default what the file says");
   app.add_flag("--as-exported", options.as_exported,
                "Trains the file as it is, even where it shows that the module differed");
-  one("--precision", options.precision, "file|bf16",
-      "bf16 rounds matrix products and convolutions, and keeps float32 weights");
+  one("--precision", options.precision, "file|bf16|fp16",
+      "Rounds matrix products and convolutions to 16 bits, and keeps float32 weights");
   one("--spill", options.spill, "DIR",
       "Lets what does not fit lie in files there, or beside a GPU, in `host` memory");
   one("--chunk", options.chunk, "N", "Forces chunks of at most N samples");

@@ -51,10 +51,11 @@ TEST_CASE("safetensors are written as the format says, widest type first") {
   write_safetensors(file,
                     {source("a", DType::u8, {3}, "abc"), source("b", DType::f32, {}, "wxyz")});
   file.commit();
-  CHECK(folder.read("a") ==
-        file_with(R"({"a":{"data_offsets":[4,7],"dtype":"U8","shape":[3]},)"
-                  R"("b":{"data_offsets":[0,4],"dtype":"F32","shape":[]}}       )",
-                  "wxyzabc"));
+  // The checksum is from xxhsum, by the rule in docs/plan-format.md.
+  CHECK(folder.read("a") == file_with(R"({"__metadata__":{"koila.checksum":"bb8138189031a010"},)"
+                                      R"("a":{"data_offsets":[4,7],"dtype":"U8","shape":[3]},)"
+                                      R"("b":{"data_offsets":[0,4],"dtype":"F32","shape":[]}}  )",
+                                      "wxyzabc"));
 }
 
 TEST_CASE("safetensors round-trip names, shapes, data and metadata") {

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 import torch
-from rank_jobs import Classifier, compile_plan, export, finish, refuse, run, start
+from rank_jobs import Classifier, compile_plan, export, finish, records, refuse, run, start
 from safetensors.torch import load_file
 from torch import nn
 
@@ -164,3 +164,65 @@ def test_rank_0_opens_the_store_where_no_launcher_has(model):
     done = finish([model.start(f"env {variables} RANK={r} {RUN} plan.json") for r in range(2)])
     assert [one.returncode for one in done] == [0, 0]
     assert "rank 1  peak" in done[0].stdout
+
+
+def test_ranks_meet_whatever_restarts_their_agents_counted(model):
+    """torchrun's store outlives each start. An agent counts only its own workers' failures."""
+    compile_plan(model, "plan.json", "--ranks 2")
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+    def launch(rank, count, timeout=60):
+        return model.start(
+            f"env WORLD_SIZE=2 RANK={rank} MASTER_ADDR=127.0.0.1 MASTER_PORT={store.port} "
+            "GLOO_SOCKET_IFNAME=lo TORCHELASTIC_USE_AGENT_STORE=True "
+            f"TORCHELASTIC_RESTART_COUNT={count} {RUN} plan.json --timeout {timeout}"
+        )
+
+    assert finish([launch(1, 0, timeout=1)])[0].returncode == 1  # it leaves its keys behind
+    for counts in [(0, 0), (0, 0), (0, 1)]:
+        done = finish([launch(rank, count) for rank, count in enumerate(counts)])
+        assert [one.returncode for one in done] == [0, 0], [one.stderr for one in done]
+
+
+def test_no_rank_loses_a_file_to_an_output(model):
+    compile_plan(model, "plan.json", "--stages 2")
+    before = model.files()
+    refuse(model, f"{RUN} plan.json --trace plan.stage1.weights.safetensors", 2, "would overwrite")
+    model.refuse(f"env WORLD_SIZE=2 RANK=0 {RUN} plan.json --store data.safetensors", "a store")
+    assert before.items() <= model.files().items()
+
+
+def test_ranks_notice_one_changed_element(model):
+    compile_plan(model, "plan.json", "--ranks 2")
+    x, target = torch.randn(4000, 12), torch.zeros(4000, dtype=torch.int64)
+    model.save("a", x=x, target=target)
+    x[30, 0] += 1
+    model.save("b", x=x, target=target)
+    commands = [f"koila run plan.json --out out --inputs {name}" for name in "ab"]
+    refuse(model, commands, 2, "rank 1 has --inputs")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_ranks_agree_on_the_loss_scale(model, mode):
+    compile_plan(model, "one.json", "--precision fp16")
+    compile_plan(model, "plan.json", f"--precision fp16 {mode} 2")
+    flags = f"--epochs 2 --loss-scale {2**24}"
+    train = TRAIN.replace("--epochs 8", flags)
+    model.run(f"{train} one.json --checkpoint one --log one.log")
+    run(model, f"{train} plan.json --checkpoint two --log two.log", 2)
+    one, two = (
+        [line.get("skipped") for line in records(model / f"{n}.log")] for n in ("one", "two")
+    )
+    assert {True, False} <= set(two)
+    assert abs(one.count(True) - two.count(True)) <= 1  # a share's sums overflow a little later
+
+    model.run(f"{RUN} one.json")
+    alone = {name: tensor.clone() for name, tensor in load_file(model / "out").items()}
+    run(model, f"{RUN} plan.json", 2)
+    torch.testing.assert_close(load_file(model / "out"), alone, rtol=1e-2, atol=2e-3)
+
+
+def test_ranks_refuse_a_last_batch_of_one_before_the_epoch(model):
+    compile_plan(model, "plan.json", "--ranks 2")
+    train = TRAIN.replace("--batch 8", "--batch 47")
+    refuse(model, f"{train} plan.json --checkpoint c", 2, "a batch of 1", "--drop-last")

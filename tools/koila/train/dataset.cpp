@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/execute/tensor_types.h"
+#include "runtime/files/checksum.h"
 #include "runtime/files/npy.h"
 #include "runtime/files/safetensors.h"
 #include "runtime/library/tensor_file.h"
@@ -150,21 +151,20 @@ NamedTensors Dataset::batch(std::span<const std::int64_t> rows) const {
   return batch;
 }
 
-std::string Dataset::fingerprint() const {
-  constexpr std::int64_t kProbes = 64;
+std::string Dataset::describe() const {
   std::string text;
-  std::uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
   for (const Column& column : columns_) {
-    const TensorEntry& entry = column.entry;
-    text += concat(entry.name, " ", entry.dtype, at::IntArrayRef(entry.shape), ", ");
-    std::vector<std::byte> probe(std::min<std::int64_t>(entry.bytes, 1024));
-    for (std::int64_t i = 0; i <= kProbes; ++i) {
-      column.file->read(entry.offset + (entry.bytes - std::ssize(probe)) / kProbes * i, probe);
-      for (const std::byte byte : probe)
-        hash = (hash ^ static_cast<std::uint64_t>(byte)) * 0x100000001b3;
-    }
+    text += concat(column.entry.name, " ", column.entry.dtype, at::IntArrayRef(column.entry.shape),
+                   ", ");
   }
-  return concat(text, "hash ", std::hex, hash);
+  return text;
+}
+
+std::string Dataset::fingerprint() const {
+  Checksum sum;
+  for (const Column& column : columns_)
+    sum.add_field(checksum_of(*column.file, column.entry.offset, column.entry.bytes));
+  return describe() + "checksum " + sum.text();
 }
 
 }  // namespace koila

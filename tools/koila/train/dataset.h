@@ -26,7 +26,9 @@ class Dataset {
   /// In the types that the plan takes.
   [[nodiscard]] NamedTensors batch(std::span<const std::int64_t> rows) const;
   [[nodiscard]] NamedShapes shapes(std::int64_t rows) const;
-  /// The shapes, and a hash of a few evenly spread samples: enough to notice another data set.
+  /// The names, types and shapes.
+  [[nodiscard]] std::string describe() const;
+  /// Those, and a checksum of every byte, which takes one pass over the files.
   [[nodiscard]] std::string fingerprint() const;
 
   struct Column {
@@ -35,6 +37,7 @@ class Dataset {
     at::ScalarType dtype = at::kFloat;  // the input's
     bool per_sample = true;
   };
+  [[nodiscard]] const std::vector<Column>& columns() const { return columns_; }
 
  private:
   std::vector<Column> columns_;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <cstdio>
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -22,11 +23,14 @@ constexpr std::string_view kLineStart = R"({"epoch":)";  // keys are written in 
 constexpr std::int64_t kBarCells = 16;
 constexpr std::chrono::milliseconds kRedrawInterval{100};
 
-/// The length of the log's whole lines up to this step.
-std::uintmax_t length_through(const fs::path& path, std::int64_t step) {
+/// The length of the log without a line that was cut short, and without its last lines if they
+/// lead from the checkpoint's step to no further than the next checkpoint. Lines that do not are
+/// from another run, or are all that is left of a later checkpoint.
+std::uintmax_t length_to_keep(const fs::path& path, const Resumption& resumed) {
   std::ifstream file(path);
   if (!file) fail_to("read", path);
   std::uintmax_t length = 0;
+  std::optional<std::uintmax_t> saved_length;
   for (std::string line; std::getline(file, line);) {
     const bool cut_short = file.eof();
     if (cut_short && kLineStart.starts_with(line.substr(0, kLineStart.size()))) break;
@@ -35,10 +39,22 @@ std::uintmax_t length_through(const fs::path& path, std::int64_t step) {
         !record["step"].is_number_integer()) {
       fail("--log ", path.string(), " holds something other than a training log");
     }
-    if (record["step"].get<std::int64_t>() <= step) length += line.size() + 1;
+    const auto step = record["step"].get<std::int64_t>();
+    const bool ours = record["event"] == "step"
+                          ? !resumed.loss || record.value("loss", Json()) == *resumed.loss
+                          : saved_length == length;
+    length += line.size() + 1;
+    if (step == resumed.step && ours) {
+      saved_length = length;
+    } else if (step <= resumed.step || step > resumed.next_save) {
+      saved_length.reset();
+    }
   }
-  return length;
+  return saved_length.value_or(length);
 }
+
+/// Past std::cerr, which lets no control character through.
+void draw(const std::string& bar) { std::fputs(("\r" + bar + "\x1b[K").c_str(), stderr); }
 
 std::string fixed(double value, int decimals) {
   return concat(std::fixed, std::setprecision(decimals), value);
@@ -52,11 +68,12 @@ std::string clock_text(double seconds) {
 
 }  // namespace
 
-Log::Log(fs::path path, std::optional<std::int64_t> resumed_at) : path_(std::move(path)) {
+Log::Log(fs::path path, const std::optional<Resumption>& resumed) : path_(std::move(path)) {
   if (path_.empty()) return;
+  lock_.emplace(path_, FileLock::Writes::in_place);
   if (fs::is_regular_file(path_) && !fs::is_empty(path_)) {
-    if (!resumed_at) fail("--log ", path_.string(), " exists. Remove it, or add --resume.");
-    fs::resize_file(path_, length_through(path_, *resumed_at));
+    if (!resumed) fail("--log ", path_.string(), " exists. Remove it, or add --resume.");
+    fs::resize_file(path_, length_to_keep(path_, *resumed));
   }
   file_.open(path_, std::ios::app);
   if (!file_) fail_to("write", path_);
@@ -68,16 +85,20 @@ void Log::add_line(const std::string& line) {
 }
 
 void Log::add(const StepReport& report) {
-  add_line(Json{{"event", "step"},
-                {"step", report.step},
-                {"epoch", report.epoch},
-                {"samples", report.samples},
-                {"loss", report.loss},
-                {"gradient_norm", report.gradient_norm},
-                {"learning_rate", report.learning_rate},
-                {"seconds", report.seconds},
-                {"peak_bytes", report.peak_bytes}}
-               .dump());
+  Json line{{"event", "step"},
+            {"step", report.step},
+            {"epoch", report.epoch},
+            {"samples", report.samples},
+            {"loss", report.loss},
+            {"gradient_norm", report.gradient_norm},
+            {"learning_rate", report.learning_rate},
+            {"seconds", report.seconds},
+            {"peak_bytes", report.peak_bytes}};
+  if (report.loss_scale) {
+    line["loss_scale"] = *report.loss_scale;
+    line["skipped"] = !std::isfinite(report.gradient_norm);
+  }
+  add_line(line.dump());
 }
 
 void Log::add(const EpochReport& report) {
@@ -102,6 +123,7 @@ std::string Progress::speed_and_memory() const {
 
 void Progress::show(const StepReport& report) {
   ++steps_seen_;
+  if (!std::isfinite(report.gradient_norm)) ++skipped_;
   samples_ += report.samples;
   seconds_ += report.seconds;
   peak_bytes_ = report.peak_bytes;
@@ -118,8 +140,7 @@ void Progress::show(const StepReport& report) {
                                  "] ", clock_text(left), "  loss ", fixed(report.loss, 4), "  ",
                                  speed_and_memory(), "  step ", report.step, "/", steps_);
   // A line that wraps could not be drawn over.
-  std::cerr << '\r' << bar.substr(0, window.ws_col > 0 ? window.ws_col - 1 : bar.size())
-            << "\x1b[K";
+  draw(bar.substr(0, window.ws_col > 0 ? window.ws_col - 1 : bar.size()));
 }
 
 void Progress::show(const EpochReport& report) {
@@ -131,11 +152,12 @@ void Progress::show(const EpochReport& report) {
     if (validation->accuracy)
       std::cout << " (" << fixed(*validation->accuracy * 100, 1) << "% right)";
   }
+  if (skipped_ > 0) std::cout << "  " << std::exchange(skipped_, 0) << " skipped for overflow";
   std::cout << "  " << speed_and_memory() << '\n' << std::flush;
 }
 
 void Progress::clear() {
-  if (std::exchange(drawn_, std::nullopt)) std::cerr << "\r\x1b[K";
+  if (std::exchange(drawn_, std::nullopt)) draw("");
 }
 
 }  // namespace koila

@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "runtime/files/file_lock.h"
+
 namespace koila {
 
 struct StepReport {
@@ -14,7 +16,8 @@ struct StepReport {
   std::int64_t epoch = 0;  // from 1
   std::int64_t samples = 0;
   double loss = 0;
-  double gradient_norm = 0;
+  double gradient_norm = 0;          // not finite in a step that was skipped
+  std::optional<double> loss_scale;  // in a plan with float16
   double learning_rate = 0;
   double seconds = 0;
   std::int64_t peak_bytes = 0;
@@ -33,12 +36,20 @@ struct EpochReport {
   std::optional<Validation> validation;
 };
 
-/// The JSON-lines log. With an empty path it writes nothing.
+/// Where a resumed run stands. With no checkpoint, that is at step 0.
+struct Resumption {
+  std::int64_t step = 0;
+  std::optional<double> loss;  // of that step, if the checkpoint has it
+  std::int64_t next_save = 0;  // the latest step after which the next checkpoint is due
+};
+
+/// The JSON-lines log, which no other run can have at the same time. With an empty path it writes
+/// nothing.
 class Log {
  public:
-  /// A new run refuses a log that has lines. A run that is resumed after `resumed_at` steps drops
-  /// the lines of later steps, which it will write again.
-  Log(std::filesystem::path path, std::optional<std::int64_t> resumed_at);
+  /// A new run refuses a log that has lines. A resumed run drops only those that it wrote itself
+  /// and did not live to save, which it will write again.
+  Log(std::filesystem::path path, const std::optional<Resumption>& resumed);
   void add(const StepReport& report);
   void add(const EpochReport& report);
 
@@ -46,6 +57,7 @@ class Log {
   void add_line(const std::string& line);
 
   std::filesystem::path path_;
+  std::optional<FileLock> lock_;
   std::ofstream file_;
 };
 
@@ -69,6 +81,7 @@ class Progress {
   std::int64_t budget_bytes_;
   // Since this process began to train.
   std::int64_t steps_seen_ = 0;
+  std::int64_t skipped_ = 0;  // and since the last epoch's line
   std::int64_t samples_ = 0;
   double seconds_ = 0;
   std::int64_t peak_bytes_ = 0;

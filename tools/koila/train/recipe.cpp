@@ -21,6 +21,8 @@ std::map<std::string, std::string> fixed_options(const Recipe& recipe) {
                                              {"--hold-out", text(recipe.hold_out)},
                                              {"--no-shuffle", recipe.shuffle ? "off" : "on"},
                                              {"--drop-last", recipe.drop_last ? "on" : "off"},
+                                             {"--loss-scale", text(recipe.loss_scale)},
+                                             {"--growth-interval", text(recipe.growth_interval)},
                                              {"--seed", text(recipe.seed)}};
   // At a constant rate, no step depends on how many follow, so a run can be made longer.
   if (recipe.schedule != "constant") options["--epochs"] = text(recipe.epochs);

@@ -21,6 +21,9 @@ struct Recipe {
   bool shuffle = true;
   bool drop_last = false;  // an epoch has only full batches
   std::uint64_t seed = 0;
+  // For a plan with float16. The defaults are GradScaler's.
+  double loss_scale = 65536;
+  std::int64_t growth_interval = 2000;
 };
 
 /// What a resumed run must repeat, by the option's name.

@@ -8,9 +8,10 @@
 #include <utility>
 
 #include "koila/runner.h"
+#include "runtime/execute/binding.h"
 #include "runtime/execute/engine.h"
 #include "runtime/files/atomic_file.h"
-#include "runtime/files/distinct_files.h"
+#include "runtime/files/file_lock.h"
 #include "runtime/plan/fail.h"
 #include "runtime/plan/ranks.h"
 #include "tools/koila/train/dataset.h"
@@ -27,12 +28,11 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Finds out now, and not after an epoch, that the results have nowhere to go.
-void check_outputs(const TrainOptions& options) {
+void check_checkpoint(const TrainOptions& options) {
   if (!options.resume && fs::is_regular_file(options.checkpoint)) {
     fail(options.checkpoint.string(),
          " exists. Add --resume to go on from it, or name another --checkpoint.");
   }
-  check_distinct("--log", options.log, {options.checkpoint});
   const AtomicFile trial(options.checkpoint);
 }
 
@@ -54,6 +54,12 @@ std::int64_t samples_in_epoch(std::int64_t samples, const Recipe& recipe) {
   return samples - samples % recipe.batch;
 }
 
+[[noreturn]] void refuse_step(const char* what, const StepReport& report) {
+  fail("the ", what, " of step ", report.step,
+       " is not finite, and the step was not saved. Check the data, or lower --lr.",
+       report.loss_scale ? " Float16 ends at 65,504, and bfloat16 does not." : "");
+}
+
 class Trainer {
  public:
   Trainer(const TrainOptions& options, const Rank& rank)
@@ -68,31 +74,29 @@ class Trainer {
         steps_(steps_per_epoch_ * recipe_.epochs),
         updater_(recipe_, runner_.named_parameters(),
                  stage_of(runner_.engine().plan()) ? &rank.group() : nullptr),
-        state_{.options = fixed_options(recipe_), .frozen = frozen_digests(runner_, rank.group())} {
-    state_.options["--data"] = data_.fingerprint();
-    for (const auto& [flag, value] : runner_.engine().plan().objective)
-      state_.options["koilac " + flag] = value;
+        state_{.scaler = {recipe_.loss_scale}} {
     if (!options.validation_data.empty()) {
       validation_data_.emplace(options.validation_data, runner_.inputs(),
                                spill_folder(runner_.engine().plan()));
       split_.held_out = split_samples(validation_data_->size(), 0, 0).training;
     }
+    rank.protect_inputs();
     check_last_batch();
+    state_.identity = identity_of(recipe_, runner_, data_, rank.group());
     if (options.resume && fs::exists(options.checkpoint)) {
-      load_training_state(options.checkpoint, runner_, updater_.state(), state_, rank.group());
+      load_training_state(options.checkpoint, runner_, updater_.state(), data_, state_,
+                          rank.group());
       if (rank.leads())
         std::cout << "Resuming after step " << state_.step << " of " << steps_ << ".\n";
     }
-    Terms terms{concat("done ", state_.step, " of ", steps_, " steps"),
-                concat("--save-every ", options.save_every),
-                "--validation-data " + (validation_data_ ? validation_data_->fingerprint() : "")};
-    for (const auto& [option, value] : state_.options) terms.push_back(concat(option, " ", value));
-    rank.agree_on(std::move(terms));
+    if (rank.group().size() > 1) rank.agree_on(terms());
   }
 
   int run() {
+    const Resumption resumed{state_.step, state_.last_loss,
+                             ((state_.step / steps_per_epoch_) + 1) * steps_per_epoch_};
     Log log(rank_.leads() ? options_.log : fs::path(),
-            options_.resume ? std::optional(state_.step) : std::nullopt);
+            options_.resume ? std::optional(resumed) : std::nullopt);
     Progress progress(recipe_.epochs, steps_, runner_.budget().bytes());
     const StopSignal stop;
     Samples order;
@@ -130,14 +134,30 @@ class Trainer {
   }
 
  private:
+  [[nodiscard]] Terms terms() const {
+    Terms terms{concat("done ", state_.step, " of ", steps_, " steps"),
+                concat("the loss scale ", state_.scaler.scale),
+                concat("--save-every ", options_.save_every),
+                "--validation-data " + (validation_data_ ? validation_data_->fingerprint() : "")};
+    for (const auto& [option, value] : state_.identity.options)
+      terms.push_back(concat(option, " ", value));
+    return terms;
+  }
+
+  /// As if one rank had all of it, since the guards are about the whole batch.
+  void check_batch(std::int64_t samples) const {
+    const Plan& plan = runner_.engine().plan();
+    const NamedShapes shapes = data_.shapes(samples);
+    bind_inputs(plan.main, shapes, bind_shares(plan, {own_shares(plan, plan.main, shapes)}, 0));
+  }
+
   /// BatchNorm, for one, takes no batch of one. That must not come out after a whole epoch.
   void check_last_batch() const {
     const std::int64_t last = samples_ % recipe_.batch;
-    // A data-parallel rank is asked about its share, which does not tell the whole batch's size.
-    if (last == 0 || steps_per_epoch_ == 1 || !shares_of(runner_.engine().plan()).empty()) return;
-    static_cast<void>(runner_.required_bytes(data_.shapes(recipe_.batch)));
+    if (last == 0 || steps_per_epoch_ == 1) return;
+    check_batch(recipe_.batch);
     try {
-      static_cast<void>(runner_.required_bytes(data_.shapes(last)));
+      check_batch(last);
     } catch (const Error& error) {
       fail("an epoch would end in a batch of ", last, ", which the plan does not take. Add ",
            "--drop-last, or change --batch. The cause: ", error.what());
@@ -155,14 +175,21 @@ class Trainer {
                       .samples = std::ssize(rows),
                       .learning_rate = learning_rate_at(recipe_, state_.step, steps_)};
     const auto [first, length] = rank_.part(runner_, report.samples);
+    LossScaler& scaler = state_.scaler;
+    if (runner_.scales_loss()) runner_.set_loss_scale(report.loss_scale = scaler.scale);
     report.loss = runner_.step(data_.batch(rows.subspan(first, length))).loss.item<double>();
-    if (std::isfinite(report.loss))
-      report.gradient_norm = updater_.update(report.step, report.learning_rate);
+    if (!std::isfinite(report.loss)) refuse_step("loss", report);
+    // Every rank gets the same norm, so all skip the same steps.
+    report.gradient_norm =
+        updater_.update(report.step - scaler.skipped_steps, report.learning_rate);
     runner_.zero_grad();
-    if (!std::isfinite(report.loss) || !std::isfinite(report.gradient_norm)) {
-      fail("the ", std::isfinite(report.loss) ? "gradient" : "loss", " of step ", report.step,
-           " is not finite, and the step was not saved. Check the data, or lower --lr.");
+    const bool overflowed = !std::isfinite(report.gradient_norm);
+    if (report.loss_scale) {
+      scaler.update(overflowed, recipe_.growth_interval);
+    } else if (overflowed) {
+      refuse_step("gradient", report);
     }
+    state_.last_loss = report.loss;
     state_.step = report.step;
     state_.epoch_loss += report.loss * static_cast<double>(report.samples);
     report.seconds =
@@ -206,8 +233,13 @@ class Trainer {
 
 int train(const TrainOptions& options) {
   int signal = 0;
-  Rank::run(options.ranks, [&](const Rank& rank) {
-    if (rank.leads()) check_outputs(options);
+  const Outputs outputs{{"--checkpoint", options.checkpoint}, {"--log", options.log}};
+  Rank::run(options.ranks, outputs, [&](const Rank& rank) {
+    std::optional<FileLock> lock;
+    if (rank.leads()) {
+      lock.emplace(options.checkpoint, FileLock::Writes::replacing);
+      check_checkpoint(options);
+    }
     signal = Trainer(options, rank).run();
   });
   return signal;

@@ -43,6 +43,9 @@ void add_recipe_options(CLI::App& command, Recipe& recipe) {
   add("--warmup", recipe.warmup, "Steps over which the learning rate rises", within(0, kMaxCount));
   add("--hold-out", recipe.hold_out, "The share of the data to validate on", within(0, 1));
   add("--seed", recipe.seed, "For the order, the held-out share and dropout", within(0, 0x1p63));
+  add("--loss-scale", recipe.loss_scale, "With float16, the first step's", within(1, 0x1p64));
+  add("--growth-interval", recipe.growth_interval,
+      "Steps without an overflow after which the loss scale doubles", within(1, kMaxCount));
   command.add_flag_callback(
       "--no-shuffle", [&] { recipe.shuffle = false; }, "Keep the data's order");
   command.add_flag("--drop-last", recipe.drop_last,

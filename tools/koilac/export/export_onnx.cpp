@@ -198,6 +198,7 @@ std::size_t export_onnx(const fs::path& model, const fs::path& checkpoint,
   std::optional<AtomicFile> external;
   if (has_external) {
     const fs::path path = output.string() + ".data";
+    inputs.push_back(output);
     check_distinct("the weights file", path, inputs);
     external.emplace(path);
   }

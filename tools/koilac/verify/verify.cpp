@@ -1,7 +1,6 @@
 #include "tools/koilac/verify/verify.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
@@ -12,6 +11,7 @@
 
 #include "runtime/budget/bytes_text.h"
 #include "runtime/execute/tensor_types.h"
+#include "runtime/library/process.h"
 #include "runtime/library/run_plan.h"
 #include "runtime/library/tensor_file.h"
 #include "runtime/plan/plan_file.h"
@@ -101,7 +101,8 @@ std::int64_t budget_to_test(const Plan& plan, std::int64_t whole_bytes) {
   return std::max(floor, static_cast<std::int64_t>(between));
 }
 
-double default_tolerance(const Plan& plan) {
+double default_tolerance(const Plan& plan, bool tf32) {
+  if (tf32 && plan.device != "cpu") return kTolerance16Bit;  // it has float16's digits
   const auto is_16_bit = [](const Buffer& buffer) {
     return buffer.dtype == DType::f16 || buffer.dtype == DType::bf16;
   };
@@ -168,7 +169,7 @@ void judge(const std::vector<Difference>& found, const Tolerance& tolerance,
 }  // namespace
 
 void verify_model(const VerifyOptions& options) {
-  at::set_num_threads(this_machine(false).threads);
+  set_up_process(options.tf32);
   CompileOptions compiling = options.compile;
   compiling.with_eval = false;
   compiling.optimizer = "none";
@@ -178,10 +179,10 @@ void verify_model(const VerifyOptions& options) {
     chunked = compile(options.model, compiling);
   } else {
     PlanFile file = read_plan(options.plan);
+    chunked_weights = weights_beside(options.plan, file);
     chunked.plan = std::move(file.plan);
     chunked.plan.eval.reset();
     chunked.plan.optimizer = Optimizer::none;
-    chunked_weights = weights_from(options.plan.parent_path() / file.weights);
     compiling.device = chunked.plan.device;
   }
   Plan& plan = chunked.plan;
@@ -218,7 +219,7 @@ void verify_model(const VerifyOptions& options) {
   const std::vector<Difference> found =
       differences(std::exchange(actual.tensors, {}), expected.tensors);
 
-  const double allowed = options.tolerance.value_or(default_tolerance(whole.plan));
+  const double allowed = options.tolerance.value_or(default_tolerance(whole.plan, options.tf32));
   Tolerance tolerance{allowed, allowed};
   // Rounding flips a few ReLUs, and a deep network makes much of that. Measure how much.
   if (!options.tolerance && found.at(0).error > allowed && found[0].error <= kMostNoise) {

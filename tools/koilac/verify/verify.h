@@ -14,6 +14,7 @@ struct VerifyOptions {
   std::string whole_budget = "70%";  // the rest is for the results that are compared
   std::optional<double> tolerance;
   CompileOptions compile;
+  bool tf32 = false;
 };
 
 /// Runs a step chunked and whole, and prints how they differ. Throws Error if they disagree, or if

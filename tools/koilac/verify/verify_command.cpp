@@ -22,6 +22,7 @@ void add_verify_command(CLI::App& app) {
       ->capture_default_str();
   command->add_option("--tolerance", options->tolerance,
                       "The largest relative error; by default 0.001, or 0.05 with 16-bit types");
+  command->add_flag("--tf32", options->tf32, "As for koila run");
   command->callback([options] {
     const double tolerance = options->tolerance.value_or(0);
     if (!std::isfinite(tolerance) || tolerance < 0)
