@@ -152,7 +152,7 @@ class GraphReader {
           node.arguments.push_back({input.at("name"), value(input.at("arg"))});
         }
       }
-      if (const auto dtype = floating_result(json, graph)) node.result_dtype = *dtype;
+      node.result_dtype = floating_result(json, graph);
       add_results(json.at("outputs"), node);
       if (!node.blocks.empty()) adapt_control(node);
       block.nodes.push_back(std::move(node));
