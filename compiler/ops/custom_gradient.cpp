@@ -18,6 +18,14 @@ Expr with_gradient_of(Expr value, Expr surrogate) {
   return with_slopes(value, {{surrogate, scalar_like(value, 1.0)}});
 }
 
+Expr with_zero_gradients(Expr value, const std::vector<Expr>& ignored) {
+  const Expr one = scalar_like(value, 1.0);
+  std::vector<Slope> slopes{{value, one}};
+  for (const Expr x : ignored)
+    slopes.push_back({pointwise("floor", {cast(x, value.dtype())}), one});
+  return with_slopes(value, slopes);
+}
+
 Graph drop_custom_gradients(Graph graph) {
   std::unordered_map<ValueId, ValueId> values;
   for (Node& node : std::exchange(graph.nodes, {})) {

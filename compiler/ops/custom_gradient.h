@@ -22,6 +22,9 @@ struct Slope {
 Expr with_slopes(Expr value, const std::vector<Slope>& slopes);
 /// `value`, which is differentiated as if it were `surrogate`.
 Expr with_gradient_of(Expr value, Expr surrogate);
+/// `value`, and gradients of 0 for `ignored`. To an optimiser that decays weights, that is not the
+/// same as none.
+Expr with_zero_gradients(Expr value, const std::vector<Expr>& ignored);
 
 /// `amax` or `amin`. Where that is NaN, the NaNs share its gradient, as in torch.max.
 Expr extreme_or_nan(Expr x, const Dims& dims, bool largest);

@@ -130,9 +130,10 @@ BatchNormResult batch_norm(Expr x, const BatchNorm& layer, Statistics statistics
 std::pair<Expr, Expr> dropout(Expr x, double ratio) {
   if (ratio < 0 || ratio > 1) fail("a dropout ratio of ", ratio, " is not between 0 and 1");
   if (ratio == 0) return {x, full(*x.builder, x.shape(), DType::boolean, 1.0)};
+  if (ratio == 1) return {x * 0.0, full(*x.builder, x.shape(), DType::boolean, 0.0)};
   const Expr noise = uniform(*x.builder, x.shape());
   const Expr kept = le(scalar_like(noise, ratio), noise);
-  return {where(kept, x * (ratio < 1 ? 1 / (1 - ratio) : 0.0), scalar_like(x, 0.0)), kept};
+  return {where(kept, x * (1 / (1 - ratio)), scalar_like(x, 0.0)), kept};
 }
 
 Expr cross_entropy(Expr logits, Expr target, const ClassLoss& loss) {

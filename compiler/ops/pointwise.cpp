@@ -58,6 +58,8 @@ Expr call(std::string_view name, Expr x) { return pointwise(name, {x}); }
 Expr square(Expr x) { return x * x; }
 Expr only_where(Expr condition, Expr x) { return where(condition, x, scalar_like(x, 0.0)); }
 
+Gradients flat(B b) { return {zeros_like(b.x())}; }
+
 /// A unary operator whose gradient is the result's times `slope`.
 Rule times(Expr (*slope)(Expr x, Expr y)) {
   return [slope](B b) { return Gradients{b.grad() * slope(b.x(), b.y())}; };
@@ -79,9 +81,9 @@ Gradients power_gradient(B b) {
   const Expr exponent = b.x(1);
   const Expr zero = scalar_like(base, 0.0);
   const Expr slope = exponent * pointwise("pow", {base, exponent - 1.0});
-  const Expr flat = pointwise("logical_and", {eq(base, zero), le(zero, exponent)});
+  const Expr is_flat = pointwise("logical_and", {eq(base, zero), le(zero, exponent)});
   return {where(eq(exponent, zero), zero, b.grad() * slope),
-          b.grad() * where(flat, zero, b.y() * log(base))};
+          b.grad() * where(is_flat, zero, b.y() * log(base))};
 }
 
 void define_unary(OperatorTable& t) {
@@ -89,11 +91,11 @@ void define_unary(OperatorTable& t) {
   using E = Expr;
   add(t, "neg", Opcode::neg, number, [](B b) { return Gradients{-b.grad()}; });
   add(t, "abs", Opcode::abs, number, times([](E x, E) { return call("sign", x); }));
-  add(t, "sign", Opcode::sign, number, no_gradient);
-  add(t, "floor", Opcode::floor, number, no_gradient);
-  add(t, "ceil", Opcode::ceil, number, no_gradient);
-  add(t, "round", Opcode::round, number, no_gradient);
-  add(t, "trunc", Opcode::trunc, number, no_gradient);
+  add(t, "sign", Opcode::sign, number, flat);
+  add(t, "floor", Opcode::floor, number, flat);
+  add(t, "ceil", Opcode::ceil, number, flat);
+  add(t, "round", Opcode::round, number, flat);
+  add(t, "trunc", Opcode::trunc, number, flat);
   add(t, "reciprocal", Opcode::reciprocal, floating, times([](E, E y) { return -square(y); }),
       kPositive);
   add(t, "sqrt", Opcode::sqrt, floating, over([](E, E y) { return y * 2.0; }), kPositive);
@@ -151,8 +153,7 @@ void define_binary(OperatorTable& t) {
       kPositive);
   add(
       t, "remainder", Opcode::remainder, number,
-      [](B b) { return Gradients{b.grad(), -b.grad() * floor_divide(b.x(0), b.x(1))}; },
-      kPositive);
+      [](B b) { return Gradients{b.grad(), -b.grad() * floor_divide(b.x(0), b.x(1))}; }, kPositive);
   add(t, "maximum", Opcode::maximum, number,
       [](B b) { return extreme_gradient(b, lt(b.x(0), b.x(1)), lt(b.x(1), b.x(0))); });
   add(t, "minimum", Opcode::minimum, number,
@@ -173,27 +174,26 @@ void define_binary(OperatorTable& t) {
 }
 
 void define_custom_gradient(OperatorTable& table) {
-  define(table, {.name = std::string(kCustomGradient),  // the value, and then each Slope
-                 .types =
-                     [](const Typing& s) {
-                       if (s.arity() % 2 == 0) fail("it takes a value, and then pairs");
-                       for (std::size_t i = 1; i < s.arity(); ++i) {
-                         s.same(s.broadcast(s.in(0).shape, s.in(i).shape), s.in(0).shape);
-                         if (s.in(i).dtype != s.in(0).dtype) fail("its operands' types differ");
-                       }
-                       return std::vector{s.in(0)};
-                     },
-                 .factors = [](const Signature& s) { return s.parallel(s.out().shape); },
-                 .gradient =
-                     [](const Backward& b) {
-                       Gradients gradients(b.arity());
-                       for (std::size_t i = 1; i < b.arity(); i += 2)
-                         gradients[i] = b.grad() * b.x(i + 1);
-                       return gradients;
-                     },
-                 .decompose = [](const Signature&, Builder&,
-                                 const std::vector<Expr>& x) { return x[0]; },
-                 .samples = {{{f32({3, 4}), f32({4}), f32({3, 1})}}}});
+  define(table,
+         {.name = std::string(kCustomGradient),  // the value, and then each Slope
+          .types =
+              [](const Typing& s) {
+                if (s.arity() % 2 == 0) fail("it takes a value, and then pairs");
+                for (std::size_t i = 1; i < s.arity(); ++i) {
+                  s.same(s.broadcast(s.in(0).shape, s.in(i).shape), s.in(0).shape);
+                  if (s.in(i).dtype != s.in(0).dtype) fail("its operands' types differ");
+                }
+                return std::vector{s.in(0)};
+              },
+          .factors = [](const Signature& s) { return s.parallel(s.out().shape); },
+          .gradient =
+              [](const Backward& b) {
+                Gradients gradients(b.arity());
+                for (std::size_t i = 1; i < b.arity(); i += 2) gradients[i] = b.grad() * b.x(i + 1);
+                return gradients;
+              },
+          .decompose = [](const Signature&, Builder&, const std::vector<Expr>& x) { return x[0]; },
+          .samples = {{{f32({3, 4}), f32({4}), f32({3, 1})}}}});
 }
 
 }  // namespace

@@ -26,6 +26,16 @@ Expr flip(Expr x, int dim) {
   return take(x, dim, scalar_like(positions, x.size(dim) - 1) - positions);
 }
 
+Gradients softmax_gradient(const Backward& b) {
+  const DType dtype = b.y().dtype();
+  const Expr total = sum(cast(b.grad() * b.y(), accumulator_type(dtype)), {b.dim()});
+  if (total.dtype() == dtype) return {b.y() * (b.grad() - total)};
+  // The difference cancels, so the total must keep more than 16 bits. As two parts it does, and no
+  // row needs a copy in float32.
+  const Expr high = cast(total, dtype);
+  return {b.y() * (b.grad() - high - cast(total - cast(high, total.dtype()), dtype))};
+}
+
 void define_softmax(OperatorTable& table) {
   define(table,
          {.name = "aten::softmax",  // zero_nan: a row that is masked whole gives zeros
@@ -37,10 +47,7 @@ void define_softmax(OperatorTable& table) {
               },
           .factors = across_rows,
           .whole = "normalises along it",
-          .gradient =
-              [](const Backward& b) {
-                return Gradients{b.y() * (b.grad() - sum(b.grad() * b.y(), {b.dim()}))};
-              },
+          .gradient = softmax_gradient,
           .flops = [](const Signature& s) { return product(s.out().shape) * 30; },
           .lower =
               [](Lowering& l) {

@@ -66,7 +66,9 @@ inline void call_gradient(const c10::OperatorHandle& function, std::vector<c10::
                                       /*create_graph=*/false, /*allow_unused=*/true);
   }
   for (std::size_t i = 0; i < gradients.size(); ++i) {
-    if (!gradients[i].defined()) gradients[i] = at::zeros_like(variables[i]);
+    // Autograd has a kind of zeros that owns no memory.
+    if (!gradients[i].defined() || gradients[i]._is_zerotensor())
+      gradients[i] = at::zeros_like(variables[i]);
     if (joined) gradients[i] = gradients[i].flatten();
   }
   if (joined) gradients = {at::cat(gradients)};

@@ -88,23 +88,29 @@ std::vector<Expr> AtenCall::tensors(const AtenValue& list) {
   return all;
 }
 
-std::vector<Expr> AtenCall::promoted(const std::vector<AtenValue>& values, bool real) {
+DType AtenCall::result_type(const std::vector<AtenValue>& values, bool real) {
   // Numbers yield to tensors with no dimensions, and those to the rest, unless of a higher
   // category.
   std::array<std::optional<DType>, 3> by_priority;
-  std::vector<Expr> all;
   for (const AtenValue& value : values) {
-    const Expr x = all.emplace_back(tensor(value));
+    const Expr x = tensor(value);
     std::optional<DType>& slot = by_priority[!is_tensor(value) ? 2 : x.rank() == 0 ? 1 : 0];
     slot = wider(slot.value_or(x.dtype()), x.dtype());
   }
-  const DType usual = by_priority[0] || by_priority[1] ? DType::f32 : DType::f64;
+  const DType usual = by_priority[0] || by_priority[1] ? default_dtype : DType::f64;
   if (by_priority[2] == DType::f64) by_priority[2] = usual;
   DType dtype = DType::boolean;
   for (const std::optional<DType>& each : by_priority) {
     if (each && category(*each) > category(dtype)) dtype = *each;
   }
-  for (Expr& x : all) x = cast(x, real && !is_floating(dtype) ? usual : dtype);
+  return real && !is_floating(dtype) ? usual : dtype;
+}
+
+std::vector<Expr> AtenCall::promoted(const std::vector<AtenValue>& values, bool real) {
+  const DType dtype = result_type(values, real);
+  std::vector<Expr> all;
+  all.reserve(values.size());
+  for (const AtenValue& value : values) all.push_back(cast(tensor(value), dtype));
   return all;
 }
 
@@ -165,10 +171,25 @@ int AtenCall::dim(std::string_view name, std::optional<std::int64_t> absent) {
   return wrap_dim(integer(name, absent), x().rank());
 }
 
+AtenValue view_of(AtenCall& c, const AtenValue& base, Expr view) {
+  const auto tensor = std::make_shared<AtenTensor>(view);
+  if (const auto* held = base.as<std::shared_ptr<AtenTensor>>())
+    tensor->derive_from(c.draft, *held, Aliasing::view);
+  return {tensor};
+}
+
 void AtenTable::add(std::string_view names, AtenResult (*import)(AtenCall&), Aliasing aliasing) {
+  add(names, AtenImporter{import, aliasing});
+}
+
+void AtenTable::add_wide(std::string_view names, AtenResult (*import)(AtenCall&)) {
+  add(names, AtenImporter{.import = import, .wide = true});
+}
+
+void AtenTable::add(std::string_view names, const AtenImporter& importer) {
   std::istringstream words{std::string(names)};
   for (std::string name; words >> name;) {
-    importers[name.find("::") == std::string::npos ? "aten::" + name : name] = {import, aliasing};
+    importers[name.find("::") == std::string::npos ? "aten::" + name : name] = importer;
   }
 }
 

@@ -29,6 +29,7 @@ class AtenCall {
   std::vector<AtenArgument> arguments;
   std::vector<bool> read;  // an argument that no importer reads would be misread
   bool in_place = false;
+  DType default_dtype = DType::f32;  // torch.get_default_dtype()
 
   /// None for an argument that is left out.
   const AtenValue& get(std::string_view name);
@@ -43,7 +44,9 @@ class AtenCall {
   Expr x() { return tensor(at(0)); }
   std::optional<Expr> optional(std::string_view name);
   std::vector<Expr> tensors(const AtenValue& list);
-  /// As tensors of the type that PyTorch computes in, which is floating if `real`.
+  /// The type of PyTorch's result, which is floating if `real`.
+  DType result_type(const std::vector<AtenValue>& values, bool real = false);
+  /// As tensors of that type.
   std::vector<Expr> promoted(const std::vector<AtenValue>& values, bool real = false);
 
   Scalar scalar(const AtenValue& value);
@@ -69,9 +72,13 @@ bool is_tensor(const AtenValue& value);
 /// Leaves the call to LibTorch. `splits` are as for `opaque`.
 AtenResult import_opaque(AtenCall& c, const std::vector<Ints>& splits = {});
 
+/// Makes `view` share the memory of `base`, so that a write to either reaches the other.
+AtenValue view_of(AtenCall& c, const AtenValue& base, Expr view);
+
 struct AtenImporter {
   AtenResult (*import)(AtenCall&) = nullptr;
   Aliasing aliasing = Aliasing::fresh;
+  bool wide = false;
 };
 
 class AtenTable {
@@ -79,8 +86,14 @@ class AtenTable {
   /// `names` are separated by spaces. One with no namespace is in "aten::".
   void add(std::string_view names, AtenResult (*import)(AtenCall&),
            Aliasing aliasing = Aliasing::fresh);
+  /// For a formula that PyTorch has one kernel for. As there, 16-bit arguments become float32, and
+  /// only the results are rounded.
+  void add_wide(std::string_view names, AtenResult (*import)(AtenCall&));
 
   std::map<std::string, AtenImporter, std::less<>> importers;
+
+ private:
+  void add(std::string_view names, const AtenImporter& importer);
 };
 
 void add_aten_indexing(AtenTable& table);

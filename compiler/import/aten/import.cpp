@@ -8,6 +8,7 @@
 #include "compiler/import/aten/assumptions.h"
 #include "compiler/import/aten/call.h"
 #include "compiler/import/torch/probe.h"
+#include "compiler/ops/custom_gradient.h"
 
 namespace koila {
 namespace {
@@ -87,6 +88,52 @@ const AtenArgument* first_unread(const AtenCall& call) {
   return nullptr;
 }
 
+AtenValue import_wide(const AtenImporter& importer, AtenCall& call) {
+  std::vector<AtenValue> tensors;
+  for (const AtenArgument& argument : call.arguments) {
+    if (is_tensor(argument.value)) tensors.push_back(argument.value);
+  }
+  const DType dtype = call.result_type(tensors);
+  AtenCall wide = call;
+  for (AtenArgument& argument : wide.arguments) {
+    if (!is_tensor(argument.value)) continue;
+    const Expr x = call.tensor(argument.value);
+    argument.value = AtenResult(cast(x, accumulator_type(x.dtype()))).value;
+  }
+  const AtenValue result = importer.import(wide).value;
+  call.read = wide.read;
+  if (dtype == accumulator_type(dtype)) return result;
+  if (is_tensor(result)) return AtenResult(cast(call.tensor(result), dtype)).value;
+  std::vector<Expr> results = call.tensors(result);
+  for (Expr& y : results) y = cast(y, dtype);
+  return AtenResult(results).value;
+}
+
+/// PyTorch has special rules for a tensor with no dimensions or no elements, such as that its
+/// dimension 0 can be named. Where an importer lacks one, LibTorch has little work to do.
+bool is_degenerate(AtenCall& call) {
+  return std::ranges::any_of(call.arguments, [&](const AtenArgument& argument) {
+    if (!is_tensor(argument.value)) return false;
+    const Shape shape = call.tensor(argument.value).shape();
+    return product(shape) == 0 || (shape.empty() && &argument == call.arguments.data());
+  });
+}
+
+/// None where the call is left to LibTorch.
+std::optional<AtenValue> try_importer(const std::string& op, const AtenImporter& importer,
+                                      AtenCall& call) try {
+  AtenValue result = importer.wide ? import_wide(importer, call) : importer.import(call).value;
+  const AtenArgument* unread = first_unread(call);
+  if (unread == nullptr) return result;
+  if (!can_be_opaque(op)) fail("the argument '", unread->name, "' is not supported");
+  return {};
+} catch (const SymbolIsFixed&) {
+  throw;
+} catch (const Error&) {
+  if (!can_be_opaque(op) || !is_degenerate(call)) throw;
+  return {};
+}
+
 class Interpreter {
  public:
   explicit Interpreter(Draft& draft) : draft_(&draft) {}
@@ -155,14 +202,14 @@ class Interpreter {
     const std::string op = pure_form(node.op);
     call.op = op.starts_with("aten::") ? op.substr(6) : op;
     call.in_place = op != node.op;
+    // Wherever the default type is asked for, it becomes the result's.
+    call.default_dtype = node.result_dtype.value_or(DType::f32);
     AtenValue out = take_out(call);
     const auto found = importers().find(op);
-    AtenValue result = found != importers().end() ? found->second.import(call).value : AtenValue();
-    const AtenArgument* unread = first_unread(call);
-    const bool is_opaque = found == importers().end() || (unread != nullptr && can_be_opaque(op));
-    if (is_opaque) result = import_opaque(call).value;
-    if (!is_opaque && unread != nullptr) fail("the argument '", unread->name, "' is not supported");
-    const Aliasing aliasing = is_opaque ? Aliasing::fresh : found->second.aliasing;
+    const auto imported =
+        found != importers().end() ? try_importer(op, found->second, call) : std::nullopt;
+    AtenValue result = imported ? *imported : import_opaque(call).value;
+    const Aliasing aliasing = imported ? found->second.aliasing : Aliasing::fresh;
     if (const auto* target = out.as<std::shared_ptr<AtenTensor>>()) {
       if (call.tensor(out).shape() != call.tensor(result).shape())
         fail("it would resize its `out`");
@@ -193,11 +240,7 @@ class Interpreter {
   void write(AtenTensor& target, Expr value, bool unseen) {
     const Expr old = target.read(*draft_);
     value = broadcast_to(cast(value, old.dtype()), old.shape());
-    if (unseen && is_floating(old.dtype())) {
-      const Expr nothing = old - detach(old);
-      value = detach(value) + where(pointwise("isnan", {nothing}), scalar_like(old, 0), nothing);
-    }
-    target.write(*draft_, value);
+    target.write(*draft_, unseen ? with_gradient_of(value, old) : value);
   }
 
   std::vector<AtenValue> run_without_gradients(const AtenNode& node, AtenCall& call,

@@ -5,19 +5,24 @@
 #include <algorithm>
 
 #include "compiler/import/aten/call.h"
+#include "compiler/ops/custom_gradient.h"
 
 namespace koila {
 namespace {
 
 using R = AtenResult;
 
-Scattering adding_if(bool add) { return add ? Scattering::add : Scattering::write; }
+Scattering adding_if(bool add, bool distinct = false) {
+  if (add) return Scattering::add;
+  return distinct ? Scattering::write_once : Scattering::write;
+}
 
 /// x[indices], arranged so that the indexed dimensions are next to each other.
 struct Indexed {
   Dims order;  // x's dimensions
   int first = 0;
   std::vector<Expr> indices;
+  bool distinct = false;  // they come from one mask
 };
 
 Indexed arrange(AtenCall& c) {
@@ -35,6 +40,7 @@ Indexed arrange(AtenCall& c) {
     for (int i = 0; is_mask && i < index.rank(); ++i)
       c.draft.require_equal(x.size(dim + i), index.size(i));
     if (is_mask && index.rank() == 0) fail("a mask with no dimensions is not supported");
+    result.distinct = is_mask && indexed.empty();
     for (const Expr each : is_mask ? c.draft.nonzero(index) : std::vector{index}) {
       result.indices.push_back(each);
       indexed.push_back(wrap_dim(dim++, x.rank()));
@@ -55,7 +61,7 @@ R index_put(AtenCall& c) {
   const Expr values = cast(c.tensor("values"), x.dtype());
   const bool add = c.flag("accumulate");
   const std::vector<AtenValue>& items = items_of(c.get("indices")).items;
-  if (items.size() == 1 && c.tensor(items[0]).dtype() == DType::boolean &&
+  if (items.size() == 1 && is_tensor(items[0]) && c.tensor(items[0]).dtype() == DType::boolean &&
       product(values.shape()) == 1) {
     const Expr mask = c.tensor(items[0]);
     const Expr value = reshape(values, {});
@@ -66,8 +72,9 @@ R index_put(AtenCall& c) {
   const Indexed at = arrange(c);
   Dims back(at.order.size());
   for (int dim = 0; dim < x.rank(); ++dim) back[at.order[dim]] = dim;
-  return permute(put_many(permute(x, at.order), at.first, at.indices, values, adding_if(add)),
-                 back);
+  return permute(
+      put_many(permute(x, at.order), at.first, at.indices, values, adding_if(add, at.distinct)),
+      back);
 }
 
 R embedding(AtenCall& c) {
@@ -83,7 +90,12 @@ R scatter(AtenCall& c) {
   const Expr index = c.tensor("index");
   Expr source = cast(c.tensor(c.has("src") ? "src" : "value"), c.x().dtype());
   for (int dim = 0; dim < source.rank(); ++dim) source = slice(source, dim, 0, index.size(dim));
-  return scatter_elements(c.x(), c.dim(), index, source, adding_if(c.op == "scatter_add"));
+  if (c.has("src"))
+    return scatter_elements(c.x(), c.dim(), index, source, adding_if(c.op == "scatter_add"));
+  // Every write is of the same number, so no winner need be found.
+  const Expr none = full(c.draft, c.x().shape(), DType::i64, 0);
+  const Expr hits = scatter_elements(none, c.dim(), index, value_of(c.draft, 1), Scattering::add);
+  return where(cast(hits, DType::boolean), source, c.x());
 }
 
 R padded(AtenCall& c) {
@@ -120,8 +132,9 @@ R slice_scatter(AtenCall& c) {
   const Expr places =
       slice(arange(c.draft, c.x().size(dim)), 0, c.has("start") ? c.size(c.get("start")) : 0,
             c.has("end") ? c.size(c.get("end")) : INT64_MAX, c.integer("step", 1));
-  return places.size(0) == c.x().size(dim) ? c.tensor("src")
-                                           : put_many(c.x(), dim, {places}, c.tensor("src"));
+  const Expr source = cast(c.tensor("src"), c.x().dtype());
+  if (places.size(0) == c.x().size(dim)) return with_zero_gradients(source, {c.x()});
+  return put_many(c.x(), dim, {places}, source, Scattering::write_once);
 }
 
 }  // namespace
@@ -146,12 +159,16 @@ void add_aten_indexing(AtenTable& t) {
   t.add("scatter scatter_add", scatter);
   t.add("slice_scatter", slice_scatter);
   t.add("select_scatter", [](AtenCall& c) -> R {
-    return put_many(c.x(), c.dim(), {c.tensor("index")}, c.tensor("src"));
+    return put_many(c.x(), c.dim(), {c.tensor("index")}, cast(c.tensor("src"), c.x().dtype()));
   });
-  t.add("nonzero", [](AtenCall& c) -> R { return stack(c.draft.nonzero(c.x()), 1); });
+  t.add("nonzero", [](AtenCall& c) -> R {
+    if (c.x().rank() == 0) fail("it needs a tensor with at least one dimension");
+    return stack(c.draft.nonzero(c.x()), 1);
+  });
   t.add("nonzero_numpy", [](AtenCall& c) -> R { return c.draft.nonzero(c.x()); });
   t.add("masked_select", [](AtenCall& c) -> R {
-    const Shape shape = broadcast_shapes(c.draft, c.x().shape(), c.tensor("mask").shape());
+    Shape shape = broadcast_shapes(c.draft, c.x().shape(), c.tensor("mask").shape());
+    if (shape.empty()) shape = {1};
     return take_many(broadcast_to(c.x(), shape), 0,
                      c.draft.nonzero(broadcast_to(c.tensor("mask"), shape)));
   });

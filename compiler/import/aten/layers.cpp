@@ -23,9 +23,21 @@ R add_product(AtenCall& c) {
   const double alpha = c.number("alpha", 1);
   const double beta = c.number("beta", 1);
   const Expr term = c.x();
-  Expr y = matmul(c.tensor(c.at(1)), c.tensor(c.at(2)));
-  if (alpha != 1) y = y * alpha;
+  // Models pass a small alpha so that a product which float16 cannot hold is never stored.
+  const bool early = term.dtype() == DType::f16 && std::abs(alpha) < 1;
+  Expr y = matmul(early ? c.tensor(c.at(1)) * alpha : c.tensor(c.at(1)), c.tensor(c.at(2)));
+  if (alpha == 0) y = zeros_like(y);  // BLAS reads no operand whose factor is 0
+  if (alpha != 1 && !early) y = y * alpha;
   return beta == 0 ? y : y + (beta == 1 ? term : term * beta);
+}
+
+/// The native forms of the normalisations also return the mean and the inverse deviation.
+std::vector<Expr> with_statistics(AtenCall& c, Expr y, Expr x, const Dims& dims,
+                                  const Shape& shape) {
+  const Moments both = moments(cast(x, accumulator_type(x.dtype())), dims);
+  const DType dtype = c.has("weight") ? c.tensor("weight").dtype() : y.dtype();
+  return {y, reshape(cast(both.mean, dtype), shape),
+          reshape(cast(rsqrt(both.variance + c.number("eps")), dtype), shape)};
 }
 
 BatchNorm batch_norm_of(AtenCall& c) {
@@ -40,13 +52,19 @@ R batch_normalization(AtenCall& c) {
   const Expr x = c.x();
   const BatchNorm layer = batch_norm_of(c);
   const bool training = c.flag("training");
-  c.draft.pools_batch();
   // With no running statistics, a layer uses the batch's in eval mode too.
   const Expr y = c.has("running_mean") ? c.draft.batch_norm(x, layer, training).y
                                        : batch_norm(x, layer, Statistics::batch).y;
   if (c.op == "batch_norm") return y;
+  Dims others = all_dims(x);
+  others.erase(others.begin() + 1);
+  std::vector<Expr> results = with_statistics(c, y, detach(x), others, {x.size(1)});
+  for (std::size_t i = 1; !training && i < 3; ++i) results[i] = narrow(results[i], 0, 0, 0);
+  AtenValue all = R(results).value;
   // The functional form hands back the running statistics, whose update is recorded already.
-  return list_of({R(y).value, {}, {}, c.get("running_mean"), c.get("running_var")});
+  for (const char* name : {"running_mean", "running_var"})
+    items_of(all).items.push_back(c.get(name));
+  return all;
 }
 
 Dims last_dims(AtenCall& c) {
@@ -60,7 +78,9 @@ R layer_normalization(AtenCall& c) {
   const Expr y = normalize(c.x(), last_dims(c), c.optional("weight"), c.optional("bias"),
                            c.number("eps", 1e-5));
   if (c.op == "layer_norm") return y;
-  return list_of({R(y).value, {}, {}});
+  Shape shape = y.shape();
+  for (const int dim : last_dims(c)) shape[dim] = 1;
+  return with_statistics(c, y, detach(c.x()), last_dims(c), shape);
 }
 
 R instance_normalization(AtenCall& c) {
@@ -70,7 +90,6 @@ R instance_normalization(AtenCall& c) {
   if (c.has("running_mean") && (!own || c.draft.options().inference))
     return batch_norm(x, batch_norm_of(c), Statistics::frozen).y;
   if (c.has("running_mean")) {
-    c.draft.pools_batch();
     const Moments each = moments(x, dims_between(2, x.rank()));
     const Expr count = scalar_like(x, product(part_of(x.shape(), 2, x.rank())));
     const auto update = [&](std::string_view name, Expr now) {
@@ -88,8 +107,7 @@ R instance_normalization(AtenCall& c) {
 R rms_normalization(AtenCall& c) {
   const double usual = c.x().dtype() == DType::f64 ? std::numeric_limits<double>::epsilon()
                                                    : std::numeric_limits<float>::epsilon();
-  const Expr y = rms_norm(c.x(), last_dims(c), c.number("eps", usual));
-  return c.has("weight") ? y * c.tensor("weight") : y;
+  return rms_norm(c.x(), last_dims(c), c.number("eps", usual), c.optional("weight"));
 }
 
 R drop(AtenCall& c) {
@@ -165,7 +183,12 @@ void add_aten_layers(AtenTable& t) {
   });
   t.add("einsum", [](AtenCall& c) -> R {
     c.ignore("path");  // an order for the products
-    return einsum(c.text("equation", ""), c.tensors(c.get("tensors")));
+    const std::vector<AtenValue>& operands = items_of(c.get("tensors")).items;
+    const std::string equation = c.text("equation", "");
+    const Expr y = einsum(equation, c.promoted(operands));
+    const bool is_view =
+        operands.size() == 1 && label_count(equation, c.tensor(operands[0])) == y.rank();
+    return is_view ? view_of(c, operands[0], y) : R(y).value;
   });
   t.add(
       "batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
@@ -182,9 +205,11 @@ void add_aten_layers(AtenTable& t) {
     for (const char* size : {"N", "C", "HxW"}) c.ignore(size);
     const Expr y = group_norm(c.x(), c.integer("group"), c.optional("weight"), c.optional("bias"),
                               c.number("eps"));
-    return list_of({R(y).value, {}, {}});
+    const Shape shape{y.size(0), c.integer("group")};
+    const Expr grouped = regroup(c.x(), 1, 2, {shape[1], floor_div(y.size(1), shape[1])});
+    return with_statistics(c, y, grouped, dims_between(2, grouped.rank()), shape);
   });
-  t.add("_weight_norm", [](AtenCall& c) -> R {
+  t.add_wide("_weight_norm", [](AtenCall& c) -> R {
     Dims others = all_dims(c.x());
     if (c.integer("dim", 0) != -1) std::erase(others, c.dim("dim", 0));
     return c.x() * (c.tensor("g") / norm(c.x(), others, 2));

@@ -6,6 +6,7 @@
 
 #include "compiler/import/aten/call.h"
 #include "compiler/import/compose/formulas.h"
+#include "compiler/ops/custom_gradient.h"
 
 namespace koila {
 namespace {
@@ -31,6 +32,28 @@ Expr arithmetic(std::string_view name, Expr a, Expr b) {
   return cast(pointwise(name, {cast(a, DType::i64), cast(b, DType::i64)}), DType::boolean);
 }
 
+/// A formula in the first two arguments. PyTorch does not round a number, or a tensor with no
+/// dimensions, to the 16 bits of the other operand: x / 1e5 is not 0 in float16.
+template <class Formula>
+R of_pair(AtenCall& c, bool real, const Formula& formula) {
+  std::vector<Expr> x = pair(c, real);
+  const DType dtype = x[0].dtype();
+  if (dtype == accumulator_type(dtype)) return like_arguments(c, formula(x[0], x[1]));
+  // A kernel reads a literal as float32, whatever its type, but folding would round it.
+  bool wide = false;
+  for (std::size_t i = 0; i < 2; ++i) {
+    const Expr given = c.tensor(c.at(i));
+    if (!is_tensor(c.at(i))) {
+      x[i] = scalar_like(x[i], c.scalar(c.at(i)));
+    } else if (c.draft.known(given) != nullptr || (given.rank() == 0 && given.dtype() != dtype)) {
+      wide = true;
+    }
+  }
+  for (std::size_t i = 0; wide && i < 2; ++i)
+    x[i] = cast(x[i].rank() == 0 ? c.tensor(c.at(i)) : x[i], DType::f32);
+  return cast(formula(x[0], x[1]), dtype);
+}
+
 R add_or_subtract(AtenCall& c) {
   if (c.op == "add" && c.at(0).as<std::shared_ptr<AtenList>>() != nullptr) {
     std::vector<AtenValue> items = items_of(c.at(0)).items;
@@ -40,25 +63,24 @@ R add_or_subtract(AtenCall& c) {
     items.insert(items.end(), more.begin(), more.end());
     return list_of(items);
   }
-  std::vector<Expr> x = pair(c);
-  if (c.op == "rsub") std::swap(x[0], x[1]);
-  if (c.number("alpha", 1) != 1) x[1] = x[1] * c.number("alpha");
-  return like_arguments(c, arithmetic(c.op == "add" ? "add" : "sub", x[0], x[1]));
+  return of_pair(c, false, [&](Expr a, Expr b) {
+    if (c.op == "rsub") std::swap(a, b);
+    if (c.number("alpha", 1) != 1) b = b * c.number("alpha");
+    return arithmetic(c.op == "add" ? "add" : "sub", a, b);
+  });
 }
 
 R divide(AtenCall& c) {
   const bool floors = c.op == "floor_divide" || c.op == "floordiv";
   const std::string mode = c.text("rounding_mode", floors ? "floor" : "");
-  const std::vector<Expr> x = pair(c, mode.empty());
-  if (!mode.empty() && is_floating(x[0].dtype())) {
-    const Expr rounded = call(mode, x[0] / x[1]);
-    if (mode != "floor") return like_arguments(c, rounded);
-    // A quotient may round up to a whole number: 1 // 0.1 is 9.
-    const Expr exact = call("round", (x[0] - pointwise("remainder", x)) / x[1]);
-    return like_arguments(c, where(call("isnan", exact), rounded, exact));
-  }
-  return like_arguments(c,
-                        mode == "floor" ? (x[0] - pointwise("remainder", x)) / x[1] : x[0] / x[1]);
+  return of_pair(c, mode.empty(), [&](Expr a, Expr b) {
+    if (mode.empty()) return a / b;
+    if (is_floating(a.dtype())) {
+      const Expr whole = mode == "floor" ? floor_divide(a, b) : with_slopes(call(mode, a / b), {});
+      return with_zero_gradients(whole, {a, b});
+    }
+    return mode == "floor" ? (a - pointwise("remainder", {a, b})) / b : a / b;
+  });
 }
 
 bool same_value(AtenCall& c, const AtenValue& a, const AtenValue& b) {
@@ -106,6 +128,23 @@ R hard_tanh(AtenCall& c) {
   return where(le(x, low), low, where(le(high, x), high, x));
 }
 
+R hard_swish(AtenCall& c) {
+  const Expr x = c.x();
+  const Expr live = where(le(x, scalar_like(x, -3)), scalar_like(x, 0), x);
+  const Expr slope = where(le(scalar_like(x, 3), x), scalar_like(x, 1), live / 3.0 + 0.5);
+  return with_slopes(x * hard_sigmoid(x), {{live, slope}});
+}
+
+R interpolated(AtenCall& c) {
+  const std::vector<Expr> x = c.promoted({c.at(0), c.at(1), c.at(2)});
+  const Expr weight = x[2];
+  const Expr gap = x[1] - x[0];
+  // From the nearer end, so that a weight of 1 gives that end exactly.
+  const Expr y = where(lt(abs(weight), scalar_like(weight, 0.5)), x[0] + weight * gap,
+                       x[1] + (weight - 1.0) * gap);
+  return with_slopes(y, {{x[0], 1.0 - weight}, {x[1], weight}, {weight, gap}});
+}
+
 R without_nan(AtenCall& c) {
   const Expr x = c.x();
   if (!is_floating(x.dtype())) return x;
@@ -130,7 +169,10 @@ void add_unary(AtenTable& t) {
     const Expr y = is_floating(c.x().dtype()) ? call(c.op, c.x()) : c.x();
     return like_arguments(c, is_tensor(c.at(0)) ? y : cast(y, DType::i64));
   });
-  t.add("square", [](AtenCall& c) -> R { return c.x() * c.x(); });
+  t.add("square", [](AtenCall& c) -> R {
+    const Expr x = c.promoted({c.at(0), {Size(2)}})[0];
+    return x * x;
+  });
   t.add("log2", [](AtenCall& c) -> R { return log(real(c)) / std::numbers::ln2; });
   t.add("log10", [](AtenCall& c) -> R { return log(real(c)) / std::numbers::ln10; });
   t.add("exp2",
@@ -147,7 +189,10 @@ void add_binary(AtenTable& t) {
   t.add("div true_divide floor_divide floordiv", divide);
   t.add("eq ne lt le gt ge", compare);
   t.add("__and__ __or__ __xor__ bitwise_and bitwise_or bitwise_xor", bitwise);
-  t.add("mul pow fmod remainder maximum minimum", [](AtenCall& c) {
+  t.add("mul", [](AtenCall& c) {
+    return of_pair(c, false, [](Expr a, Expr b) { return arithmetic("mul", a, b); });
+  });
+  t.add("pow fmod remainder maximum minimum", [](AtenCall& c) {
     const std::vector<Expr> x = pair(c);
     return like_arguments(c, arithmetic(c.op, x[0], x[1]));
   });
@@ -162,17 +207,14 @@ void add_binary(AtenTable& t) {
     std::vector<Expr> x = c.promoted({c.at(1), c.at(2)});
     const bool numbers = !is_tensor(c.at(1)) && !is_tensor(c.at(2)) && is_floating(x[0].dtype());
     const Expr y = where(cast(c.x(), DType::boolean), x[0], x[1]);
-    return numbers ? cast(y, DType::f32) : y;
+    return numbers ? cast(y, c.default_dtype) : y;
   });
   t.add("masked_fill", [](AtenCall& c) -> R {
     return where(cast(c.tensor("mask"), DType::boolean), cast(c.tensor("value"), c.x().dtype()),
                  c.x());
   });
-  t.add("lerp", [](AtenCall& c) -> R {
-    const std::vector<Expr> x = c.promoted({c.at(0), c.at(1), c.at(2)});
-    return x[0] + x[2] * (x[1] - x[0]);
-  });
-  t.add("addcmul addcdiv", [](AtenCall& c) -> R {
+  t.add_wide("lerp", interpolated);
+  t.add_wide("addcmul addcdiv", [](AtenCall& c) -> R {
     const std::vector<Expr> x = c.promoted({c.at(0), c.at(1), c.at(2)});
     const Expr term = c.op == "addcmul" ? x[1] * x[2] : x[1] / x[2];
     return x[0] + (c.number("value", 1) == 1 ? term : term * c.number("value"));
@@ -184,27 +226,32 @@ void add_activations(AtenTable& t) {
     return call(c.text("approximate", "none") == "tanh" ? "gelu_tanh" : "gelu", c.x());
   });
   t.add("silu", [](AtenCall& c) -> R { return c.x() * call("sigmoid", c.x()); });
-  t.add("mish", [](AtenCall& c) -> R { return c.x() * call("tanh", softplus(c.x())); });
+  t.add_wide("mish", [](AtenCall& c) -> R { return c.x() * call("tanh", softplus(c.x())); });
   t.add("hardsigmoid", [](AtenCall& c) -> R { return hard_sigmoid(c.x()); });
-  t.add("hardswish", [](AtenCall& c) -> R { return c.x() * hard_sigmoid(c.x()); });
+  t.add("hardswish", hard_swish);
   t.add("hardtanh relu6", hard_tanh);
-  t.add("log_sigmoid", [](AtenCall& c) -> R { return -softplus(-c.x()); });
+  t.add_wide("log_sigmoid", [](AtenCall& c) -> R { return -softplus(-c.x()); });
   t.add("leaky_relu", [](AtenCall& c) -> R {
     return leaky_relu(c.x(), scalar_like(c.x(), c.number("negative_slope", 0.01)));
   });
   t.add("prelu", [](AtenCall& c) -> R {
-    return leaky_relu(c.x(),
-                      along(c.tensor("weight"), std::min(1, c.x().rank() - 1), c.x().rank()));
+    const Expr x = c.x();
+    const Expr slope = x.rank() == 0
+                           ? reshape(c.tensor("weight"), {})
+                           : along(c.tensor("weight"), std::min(1, x.rank() - 1), x.rank());
+    // The side that is not taken must stay finite, or the weight's gradient of 0 becomes NaN.
+    const Expr positive = lt(scalar_like(x, 0), x);
+    return where(positive, x, where(positive, scalar_like(x, 0), x) * slope);
   });
-  t.add("elu", [](AtenCall& c) -> R {
+  t.add_wide("elu", [](AtenCall& c) -> R {
     return elu(c.x(), c.number("alpha", 1), c.number("input_scale", 1)) * c.number("scale", 1);
   });
-  t.add("celu", [](AtenCall& c) -> R {
+  t.add_wide("celu", [](AtenCall& c) -> R {
     return elu(c.x(), c.number("alpha", 1), 1 / c.number("alpha", 1));
   });
-  t.add("selu",
-        [](AtenCall& c) -> R { return elu(c.x(), 1.6732632423543772) * 1.0507009873554805; });
-  t.add("softplus", [](AtenCall& c) -> R {
+  t.add_wide("selu",
+             [](AtenCall& c) -> R { return elu(c.x(), 1.6732632423543772) * 1.0507009873554805; });
+  t.add_wide("softplus", [](AtenCall& c) -> R {
     const Expr scaled = c.x() * c.number("beta", 1);
     return where(lt(scalar_like(scaled, c.number("threshold", 20)), scaled), c.x(),
                  softplus(scaled) / c.number("beta", 1));

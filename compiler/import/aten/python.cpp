@@ -160,7 +160,9 @@ void add_aten_python(AtenTable& t) {
   t.add("prim::Uninitialized prim::device prim::layout prim::Print warn _assert_tensor_metadata",
         nothing);
   t.add("_assert_async", [](AtenCall& c) {
-    c.draft.note("warning: the model's assertions about its data are not checked");
+    c.draft.note(
+        "the model's assertions about its data are not checked: data that it would reject gives a "
+        "result here");
     return nothing(c);
   });
   t.add("format", [](AtenCall& c) -> R {

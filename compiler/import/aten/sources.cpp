@@ -1,7 +1,11 @@
 // ATen's operators that make, fill, copy and convert tensors.
 
+#include <algorithm>
+#include <cmath>
+
 #include "compiler/import/aten/call.h"
 #include "compiler/import/compose/formulas.h"
+#include "compiler/ops/custom_gradient.h"
 
 namespace koila {
 namespace {
@@ -10,9 +14,16 @@ using R = AtenResult;
 
 /// The type that PyTorch gives a tensor of these numbers.
 DType natural_type(AtenCall& c, const std::vector<AtenValue>& numbers) {
-  if (numbers.empty()) return DType::f32;
-  const DType dtype = c.promoted(numbers)[0].dtype();
-  return is_floating(dtype) ? DType::f32 : dtype;
+  const DType dtype = c.result_type(numbers);
+  return numbers.empty() || is_floating(dtype) ? c.default_dtype : dtype;
+}
+
+/// A number as a tensor of this type holds it.
+Scalar held_as(AtenCall& c, const AtenValue& number, DType dtype) {
+  const Scalar value = c.scalar(number);
+  const Size* size = std::get_if<Size>(&value);
+  if (size != nullptr && !size->constant()) return value;
+  return c.draft.scalar(cast(c.tensor(number), dtype));
 }
 
 /// Of zeros, new_zeros, zeros_like and their kin.
@@ -24,44 +35,57 @@ Type wanted_type(AtenCall& c, DType usual) {
 
 R filled(AtenCall& c) {
   const bool given = c.has("fill_value");
-  const Type type = wanted_type(c, given ? natural_type(c, {c.get("fill_value")}) : DType::f32);
-  const Scalar value =
-      given ? c.scalar(c.get("fill_value")) : Size(c.op.find("ones") != std::string::npos ? 1 : 0);
+  const Type type =
+      wanted_type(c, given ? natural_type(c, {c.get("fill_value")}) : c.default_dtype);
+  const Scalar value = given ? held_as(c, c.get("fill_value"), type.dtype)
+                             : Size(c.op.find("ones") != std::string::npos ? 1 : 0);
   return full(c.draft, type.shape, type.dtype, value);
 }
 
 R random(AtenCall& c) {
-  const Type type = wanted_type(c, DType::f32);
-  return cast(
-      c.op.starts_with("randn") ? gaussian(c.draft, type.shape) : uniform(c.draft, type.shape),
-      type.dtype);
+  const Type type = wanted_type(c, c.default_dtype);
+  return c.op.starts_with("randn") ? cast(gaussian(c.draft, type.shape), type.dtype)
+                                   : uniform(c.draft, type.shape, type.dtype);
 }
 
 R counting(AtenCall& c) {
   const AtenValue start = c.has("start") ? c.get("start") : AtenValue{Size(0)};
   const AtenValue step = c.has("step") ? c.get("step") : AtenValue{Size(1)};
-  return range(c.draft, c.scalar(start), c.scalar(c.get("end")), c.scalar(step),
-               c.dtype(natural_type(c, {start, c.get("end"), step})));
+  const DType natural = natural_type(c, {start, c.get("end"), step});
+  // Integers between fractional bounds are counted by rules of LibTorch's own.
+  const auto is_fraction = [](const AtenValue& x) {
+    return x.as<double>() != nullptr && *x.as<double>() != std::floor(*x.as<double>());
+  };
+  if (!is_floating(c.dtype(natural)) &&
+      std::ranges::any_of(c.arguments, is_fraction, &AtenArgument::value)) {
+    return import_opaque(c);
+  }
+  return range(c.draft, c.scalar(start), c.scalar(c.get("end")), c.scalar(step), c.dtype(natural));
 }
 
 R evenly_spaced(AtenCall& c) {
+  // For integers and 16 bits, PyTorch rounds the ends and the step first.
+  const DType dtype = c.dtype(c.default_dtype);
+  if (c.has("dtype") && dtype != DType::f32 && dtype != DType::f64) return import_opaque(c);
   const Size steps = c.size(c.get("steps"));
   const Expr share =
       cast(arange(c.draft, steps), DType::f64) / value_of(c.draft, max(steps - 1, 1), DType::f64);
-  return cast(share * (c.number("end") - c.number("start")) + c.number("start"),
-              c.dtype(DType::f32));
+  return cast(share * (c.number("end") - c.number("start")) + c.number("start"), dtype);
 }
 
 R from_data(AtenCall& c) {
-  if (is_tensor(c.at(0))) return cast(c.x(), c.dtype(c.x().dtype()));
+  if (is_tensor(c.at(0))) {
+    const DType dtype = c.dtype(c.x().dtype());
+    return c.op == "as_tensor" && dtype == c.x().dtype() ? R(c.at(0)) : R(cast(c.x(), dtype));
+  }
   if (c.flag("requires_grad")) fail("a tensor that a script makes cannot require a gradient");
   const bool is_list = c.at(0).as<std::shared_ptr<AtenList>>() != nullptr;
   const std::vector<AtenValue> numbers = is_list ? items_of(c.at(0)).items : std::vector{c.at(0)};
-  const DType dtype = c.dtype(c.op == "scalar_tensor" ? DType::f32 : natural_type(c, numbers));
+  const DType dtype = c.dtype(c.op == "scalar_tensor" ? c.default_dtype : natural_type(c, numbers));
   std::vector<Expr> elements;
   elements.reserve(numbers.size());
   for (const AtenValue& number : numbers)
-    elements.push_back(full(c.draft, {}, dtype, c.scalar(number)));
+    elements.push_back(full(c.draft, {}, dtype, held_as(c, number, dtype)));
   return is_list ? stack(elements, 0) : elements[0];
 }
 
@@ -82,27 +106,29 @@ void add_aten_sources(AtenTable& t) {
   t.add("bernoulli", [](AtenCall& c) -> R {
     const Expr usual = c.in_place ? full(c.draft, {}, DType::f32, 0.5) : c.x();
     const Expr chance = cast(c.has("p") ? c.tensor("p") : usual, DType::f32);
-    return cast(lt(uniform(c.draft, c.x().shape()), chance), c.x().dtype());
+    return with_zero_gradients(cast(lt(uniform(c.draft, c.x().shape()), chance), c.x().dtype()),
+                               {c.x()});
   });
   t.add("uniform", [](AtenCall& c) -> R {
-    return uniform(c.draft, c.x().shape()) * (c.number("to", 1) - c.number("from", 0)) +
-           c.number("from", 0);
+    const Expr share = uniform(c.draft, c.x().shape(), c.x().dtype());
+    return share * (c.number("to", 1) - c.number("from", 0)) + c.number("from", 0);
   });
   t.add("arange", counting);
   t.add("linspace", evenly_spaced);
   t.add("eye", [](AtenCall& c) -> R {
     const Expr rows = unsqueeze(arange(c.draft, c.size(c.get("n"))), 1);
     return cast(eq(rows, arange(c.draft, c.size(c.get(c.has("m") ? "m" : "n")))),
-                c.dtype(DType::f32));
+                c.dtype(c.default_dtype));
   });
   t.add("tensor as_tensor scalar_tensor", from_data);
   t.add("to type_as _to_copy cpu cuda", convert);
   t.add("clone lift_fresh_copy lift_fresh", [](AtenCall& c) -> R { return c.x(); });
   t.add("copy fill", [](AtenCall& c) -> R {
     if (!is_tensor(c.at(0))) return list_of(items_of(c.at(0)).items, items_of(c.at(0)).keys);
-    return broadcast_to(cast(c.tensor(c.at(1)), c.x().dtype()), c.x().shape());
+    const Expr source = cast(c.tensor(c.at(1)), c.x().dtype());
+    return with_zero_gradients(broadcast_to(source, c.x().shape()), {c.x()});
   });
-  t.add("zero", [](AtenCall& c) -> R { return zeros_like(c.x()); });
+  t.add("zero", [](AtenCall& c) -> R { return with_zero_gradients(zeros_like(c.x()), {c.x()}); });
 }
 
 }  // namespace koila

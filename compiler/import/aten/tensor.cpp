@@ -36,7 +36,8 @@ std::optional<Expr> written_back(Draft& draft, const Link& link, Expr part) {
   if (op == "aten::reshape") return reshape(part, whole.shape());
   if (op == "aten::permute") return permute(part, inverse(s.dims()));
   if (op == "koila::take")
-    return put_many(whole, s.dim(), {squeeze(draft[link.node.operands[1]], 1)}, part);
+    return put_many(whole, s.dim(), {squeeze(draft[link.node.operands[1]], 1)}, part,
+                    Scattering::write_once);
   if (op == "aten::narrow") {
     const Size& start = s.get<Size>("start");
     const Size end = start + part.size(s.dim());

@@ -102,8 +102,38 @@ R broadcast_all(AtenCall& c) {
   }
   Shape shape;
   for (const Expr x : all) shape = broadcast_shapes(c.draft, shape, x.shape());
-  for (Expr& x : all) x = broadcast_to(x, shape);
-  return all;
+  std::vector<AtenValue> views;
+  for (const AtenValue& base : items_of(c.at(0)).items)
+    views.push_back(view_of(c, base, broadcast_to(all[views.size()], shape)));
+  return list_of(views);
+}
+
+R moved(AtenCall& c) {
+  const Ints from = c.integers("source");
+  const Ints to = c.integers("destination");
+  const int rank = c.x().rank();
+  const Dims sources = wrap_dims(from, rank);
+  if (sources.size() != wrap_dims(to, rank).size()) fail("it needs a place for each dimension");
+  Dims order(rank, -1);
+  for (std::size_t i = 0; i < from.size(); ++i)
+    order[wrap_dim(to[i], rank)] = wrap_dim(from[i], rank);
+  for (int dim = 0; dim < rank; ++dim) {
+    if (!std::ranges::binary_search(sources, dim)) *std::ranges::find(order, -1) = dim;
+  }
+  return permute(c.x(), order);
+}
+
+R diagonal_of(AtenCall& c) {
+  const bool last_two = c.op == "linalg_diagonal";
+  const int rows = c.dim("dim1", last_two ? -2 : 0);
+  const int columns = c.dim("dim2", last_two ? -1 : 1);
+  const std::int64_t offset = c.integer("offset", 0);
+  if (rows == columns || offset <= -kEndless || offset >= kEndless)
+    fail("there is no such diagonal");
+  const int first = std::min(rows, columns);
+  return move_dim(
+      diagonal(c.x(), first, std::max(rows, columns), rows < columns ? offset : -offset), first,
+      -1);
 }
 
 void add_true_views(AtenTable& t) {
@@ -125,15 +155,19 @@ void add_true_views(AtenTable& t) {
       kind);
   t.add(
       "transpose swapdims",
-      [](AtenCall& c) -> R { return transpose(c.x(), c.dim("dim0"), c.dim("dim1")); }, kind);
+      [](AtenCall& c) -> R {
+        const int rank = std::max(c.x().rank(), 1);
+        const int first = wrap_dim(c.integer("dim0"), rank);
+        const int second = wrap_dim(c.integer("dim1"), rank);
+        return first == second ? c.x() : transpose(c.x(), first, second);
+      },
+      kind);
   t.add(
       "swapaxes", [](AtenCall& c) -> R { return transpose(c.x(), c.dim("axis0"), c.dim("axis1")); },
       kind);
-  t.add("mT", [](AtenCall& c) -> R { return transpose(c.x(), -1, -2); }, kind);
-  t.add(
-      "movedim",
-      [](AtenCall& c) -> R { return move_dim(c.x(), c.dim("source"), c.dim("destination")); },
-      kind);
+  t.add("mT mH adjoint", [](AtenCall& c) -> R { return transpose(c.x(), -1, -2); }, kind);
+  t.add("movedim moveaxis", moved, kind);
+  t.add("diagonal linalg_diagonal", diagonal_of, kind);
   t.add(
       "t numpy_T permute",
       [](AtenCall& c) -> R {
@@ -177,10 +211,10 @@ void add_aten_views(AtenTable& t) {
   t.add("repeat tile", repeated);
   t.add("repeat_interleave", interleaved);
   t.add("broadcast_tensors meshgrid", broadcast_all);
-  t.add("pixel_shuffle",
-        [](AtenCall& c) -> R { return depth_to_space(c.x(), c.integer("upscale_factor"), true); });
-  t.add("pixel_unshuffle", [](AtenCall& c) -> R {
-    return space_to_depth(c.x(), c.integer("downscale_factor"), true);
+  t.add("pixel_shuffle pixel_unshuffle", [](AtenCall& c) -> R {
+    if (c.x().rank() != 4) return import_opaque(c);
+    return c.op == "pixel_shuffle" ? depth_to_space(c.x(), c.integer("upscale_factor"), true)
+                                   : space_to_depth(c.x(), c.integer("downscale_factor"), true);
   });
 }
 

@@ -2,6 +2,9 @@
 
 #include "compiler/import/compose/windows.h"
 
+#include <algorithm>
+#include <array>
+
 #include "compiler/import/aten/call.h"
 #include "compiler/import/compose/resize.h"
 #include "compiler/import/draft/suppression.h"
@@ -76,9 +79,9 @@ R pooling(AtenCall& c) {
 R adaptive(AtenCall& c) {
   Shape sizes = c.sizes("output_size");
   if (sizes.size() == 1) sizes.resize(spatial_rank(c.op), Size(sizes[0]));
-  const bool largest = c.op.find("max") != std::string::npos;
-  const R y = pool_adaptive(c.x(), sizes, largest);
-  return largest ? list_of({y.value, {}}) : y.value;
+  if (c.op.find("max") == std::string::npos) return pool_adaptive(c.x(), sizes, false);
+  const auto [values, indices] = pool_adaptive_max(c.x(), sizes);
+  return std::vector{values, indices};
 }
 
 Resizing resizing(AtenCall& c) {
@@ -93,6 +96,17 @@ Resizing resizing(AtenCall& c) {
   how.antialias = how.exclude_outside = says("_aa");
   if (how.antialias) how.cubic_a = -0.5;
   return how;
+}
+
+/// Where a scale such as 1.1 or 2.1 leaves a size as it is, or doubles it, some of PyTorch's
+/// kernels forget the scale. Which ones do depends on the device and on the sizes.
+bool may_forget_scale(Builder& builder, const Size& old_size, const Size& size, double scale) {
+  return std::ranges::any_of(std::array{1, 2}, [&](int times) {
+    const Size gap = size - old_size * times;
+    if (scale == times) return false;
+    return gap.constant() ? gap == 0
+                          : scale > times && scale < times + 0.5 && builder.assume_equal(gap, 0);
+  });
 }
 
 R upsample(AtenCall& c) {
@@ -118,7 +132,10 @@ R upsample(AtenCall& c) {
     const int dim = wrap_dim(i - count, x.rank());
     const Size size =
         i < std::ssize(sizes) ? sizes[i] : scaled_size(c.draft, x.size(dim), *scales[i]);
-    x = resize(x, dim, size, c.flag("align_corners") ? std::nullopt : scales[i], how);
+    const std::optional<double> scale = c.flag("align_corners") ? std::nullopt : scales[i];
+    if (scale && may_forget_scale(c.draft, x.size(dim), size, *scale))
+      return import_opaque(c, {{0, 0}});
+    x = resize(x, dim, size, scale, how);
   }
   return x;
 }

@@ -1,6 +1,7 @@
 #include "compiler/import/compose/einsum.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 
 #include "compiler/import/compose/indexing.h"
@@ -40,6 +41,7 @@ Term simplify(Term term, std::string_view needed) {
   for (int dim = term.x.rank() - 1; dim >= 0; --dim) {
     const int first = static_cast<int>(term.labels.find(term.labels[dim]));
     if (first == dim && has(needed, term.labels[dim])) continue;
+    if (first < dim) term.x.builder->require_equal(term.x.size(first), term.x.size(dim));
     term.x = first < dim ? diagonal(term.x, first, dim) : squeeze(sum(term.x, {dim}), dim);
     term.labels.erase(dim, 1);
   }
@@ -73,6 +75,12 @@ Term contract(const Term& a, const Term& b, std::string_view needed) {
   return {y, batch + rows + columns};
 }
 
+std::string without_spaces(std::string_view equation) {
+  std::string text(equation);
+  std::erase(text, ' ');
+  return text;
+}
+
 std::vector<Term> read_terms(const std::string& text, const std::vector<Expr>& operands) {
   if (std::ranges::count(text, ',') + 1 != std::ssize(operands)) {
     fail("'", text, "' does not name ", operands.size(), " operands");
@@ -91,8 +99,7 @@ std::vector<Term> read_terms(const std::string& text, const std::vector<Expr>& o
 }  // namespace
 
 Expr einsum(std::string_view equation, const std::vector<Expr>& operands) {
-  std::string text(equation);
-  std::erase(text, ' ');
+  const std::string text = without_spaces(equation);
   const std::size_t arrow = text.find("->");
   const std::vector<Term> terms = read_terms(text.substr(0, arrow), operands);
   std::string all;
@@ -124,6 +131,12 @@ Expr einsum(std::string_view equation, const std::vector<Expr>& operands) {
                      simplify(terms[i], needed + total.labels), needed);
   }
   return arrange(simplify(total, result), result);
+}
+
+int label_count(std::string_view equation, Expr operand) {
+  const std::string text = without_spaces(equation);
+  const std::string labels = read_terms(text.substr(0, text.find("->")), {operand})[0].labels;
+  return static_cast<int>(std::set(labels.begin(), labels.end()).size());
 }
 
 }  // namespace koila

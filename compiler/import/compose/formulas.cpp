@@ -4,6 +4,7 @@
 #include <limits>
 #include <numbers>
 
+#include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/layers.h"
 #include "runtime/plan/fail.h"
 
@@ -13,6 +14,24 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Expr is_positive(Expr x) { return lt(scalar_like(x, 0), x); }
+
+Expr widened(Expr x) { return cast(x, accumulator_type(x.dtype())); }
+Expr both(Expr a, Expr b) { return pointwise("logical_and", {a, b}); }
+
+Expr wide_norm(Expr x, const Dims& dims, double p) {
+  if (p == 1) return sum(abs(x), dims);
+  if (p == 2) return root(sum(x * x, dims));
+  if (p == 0) return sum(cast(cast(x, DType::boolean), x.dtype()), dims);
+  if (std::isinf(p)) {
+    return product(x.shape()) == 0 ? sum(x, dims) : extreme_or_nan(abs(x), dims, p > 0);
+  }
+  // Zeros have no gradient, though for p < 1 their power has an infinite slope.
+  const Expr zero = scalar_like(x, 0);
+  const Expr size = abs(x);
+  const Expr total = sum(power(where(eq(size, zero), zero, size), p), dims);
+  const Expr y = power(total, 1 / p);
+  return with_slopes(y, {{total, where(eq(y, zero), zero, power(y, 1 - p) / p)}});
+}
 
 Size range_length(Builder& builder, const Scalar& start, const Scalar& end, const Scalar& step) {
   const auto number = [&](const Scalar& scalar) {
@@ -43,15 +62,26 @@ Scalar prefer_size(const Scalar& scalar) {
 
 Expr abs(Expr x) { return pointwise("abs", {x}); }
 
+Expr root(Expr x) {
+  const Expr is_zero = eq(x, scalar_like(x, 0));
+  return where(is_zero, scalar_like(x, 0), sqrt(where(is_zero, scalar_like(x, 1), x)));
+}
+
 Expr power(Expr x, double exponent) {
   return exponent == 1 ? x : pointwise("pow", {x, scalar_like(x, exponent)});
 }
 
 Expr clamp(Expr x, std::optional<Expr> low, std::optional<Expr> high) {
-  // Unlike a maximum, this gives x all of the gradient where it equals a bound.
-  if (low) x = where(lt(x, *low), *low, x);
-  if (high) x = where(lt(*high, x), *high, x);
-  return x;
+  Expr y = x;
+  if (low) y = pointwise("maximum", {y, *low});
+  if (high) y = pointwise("minimum", {y, *high});
+  if (!is_floating(x.dtype()) || (!low && !high)) return y;
+  const Expr zero = scalar_like(x, 0);
+  if (!high) return with_gradient_of(y, where(le(*low, x), x, where(lt(x, *low), *low, zero)));
+  if (!low) return with_gradient_of(y, where(le(x, *high), x, where(lt(*high, x), *high, zero)));
+  const Expr is_high = pointwise("logical_or", {lt(*high, x), lt(*high, *low)});
+  const Expr bound = where(both(lt(x, *low), lt(*low, *high)), *low, where(is_high, *high, zero));
+  return with_gradient_of(y, where(both(le(*low, x), le(x, *high)), x, bound));
 }
 
 Expr clamp(Expr x, double low, double high) {
@@ -74,6 +104,13 @@ Expr gaussian(Builder& builder, const Shape& shape) {
   return radius * pointwise("cos", {uniform(builder, shape) * (2 * std::numbers::pi)});
 }
 
+Expr uniform(Builder& builder, const Shape& shape, DType dtype) {
+  const Expr draw = uniform(builder, shape);
+  if (dtype == accumulator_type(dtype)) return cast(draw, dtype);
+  const double steps = dtype == DType::f16 ? 2048 : 256;
+  return cast(pointwise("floor", {draw * steps}) / steps, dtype);
+}
+
 Expr leaky_relu(Expr x, Expr slope) { return where(is_positive(x), x, x * slope); }
 
 Expr elu(Expr x, double alpha, double input_scale) {
@@ -87,25 +124,32 @@ Expr softplus(Expr x) {
   return where(positive, x, scalar_like(x, 0)) + pointwise("log1p", {exp(where(positive, -x, x))});
 }
 
-Expr hard_sigmoid(Expr x, double alpha, double beta) { return clamp(x * alpha + beta, 0, 1); }
+Expr hard_sigmoid(Expr x, double alpha, double beta) {
+  // In this form the corners are exact: -3 / 6 + 0.5 is not 0 if 1 / 6 is rounded.
+  const Expr zero = scalar_like(x, 0);
+  const Expr one = scalar_like(x, 1);
+  const Expr line = alpha == 0 ? x * 0.0 + beta : (x + beta / alpha) / (1 / alpha);
+  return with_gradient_of(clamp(line, zero, one),
+                          where(both(lt(zero, line), lt(line, one)), line, zero));
+}
 
 Expr log_sum_exp(Expr x, const Dims& dims) {
-  const Expr top = detach(extreme(x, dims, true));
-  const Expr shift = where(pointwise("isinf", {top}), scalar_like(x, 0), top);
-  return log(sum(exp(x - shift), dims)) + shift;
+  const Expr wide = widened(x);
+  const Expr top = detach(extreme(wide, dims, true));
+  const double largest = wide.dtype() == DType::f64 ? std::numeric_limits<double>::max()
+                                                    : std::numeric_limits<float>::max();
+  const Expr above = pointwise("maximum", {top, scalar_like(top, -largest)});
+  const Expr shift = pointwise("minimum", {above, scalar_like(top, largest)});
+  return cast(log(sum(exp(wide - shift), dims)) + shift, x.dtype());
 }
 
 Expr norm(Expr x, const Dims& dims, double p) {
-  if (p == 1) return sum(abs(x), dims);
-  if (std::isinf(p)) return extreme(abs(x), dims, p > 0);
-  if (p == 0) return sum(cast(cast(x, DType::boolean), x.dtype()), dims);
-  const Expr total = sum(p == 2 ? x * x : power(abs(x), p), dims);
-  const Expr is_zero = eq(total, scalar_like(x, 0));
-  const Expr safe = where(is_zero, scalar_like(x, 1), total);
-  return where(is_zero, scalar_like(x, 0), p == 2 ? sqrt(safe) : power(safe, 1 / p));
+  return cast(wide_norm(widened(x), dims, p), x.dtype());
 }
 
 Expr product(Expr x, const Dims& dims) {
+  const DType dtype = x.dtype();
+  x = widened(x);
   for (const int dim : dims) {
     std::int64_t count = fixed(*x.builder, x.size(dim));
     if (count == 0) x = sum(x, {dim}) + 1.0;
@@ -116,7 +160,7 @@ Expr product(Expr x, const Dims& dims) {
       count -= half;
     }
   }
-  return x;
+  return cast(x, dtype);
 }
 
 Expr extreme(Expr x, const Dims& dims, bool largest) {
@@ -140,11 +184,13 @@ std::pair<Expr, Expr> first_extreme(Expr x, int dim, bool largest) {
 }
 
 Expr cumulative_product(Expr x, int dim) {
+  const DType dtype = x.dtype();
+  x = widened(x);
   const std::int64_t count = fixed(*x.builder, x.size(dim));
   for (std::int64_t reach = 1; reach < count; reach += std::min(reach, count - reach)) {
     x = x * pad(narrow(x, dim, 0, count - reach), dim, reach, 0, 1);
   }
-  return x;
+  return cast(x, dtype);
 }
 
 Expr group_norm(Expr x, const Size& groups, std::optional<Expr> weight, std::optional<Expr> bias,
@@ -156,16 +202,17 @@ Expr group_norm(Expr x, const Size& groups, std::optional<Expr> weight, std::opt
     if (!vector) return {};
     Shape shape = part_of(grouped.shape(), 1, alone ? 2 : 3);
     shape.resize(grouped.rank() - 1, 1);
-    return reshape(cast(*vector, x.dtype()), shape);
+    return reshape(cast(*vector, accumulator_type(x.dtype())), shape);
   };
   return reshape(normalize(grouped, dims_between(2, grouped.rank()), per_channel(weight),
                            per_channel(bias), epsilon),
                  x.shape());
 }
 
-Expr rms_norm(Expr x, const Dims& dims, double epsilon) {
+Expr rms_norm(Expr x, const Dims& dims, double epsilon, std::optional<Expr> weight) {
   const Expr wide = x.dtype() == DType::f64 ? x : cast(x, DType::f32);
-  return cast(wide * rsqrt(mean(wide * wide, dims) + epsilon), x.dtype());
+  const Expr y = wide * rsqrt(mean(wide * wide, dims) + epsilon);
+  return cast(weight ? y * cast(*weight, y.dtype()) : y, x.dtype());
 }
 
 }  // namespace koila

@@ -1,6 +1,9 @@
 #include "compiler/import/compose/indexing.h"
 
+#include <algorithm>
+
 #include "compiler/import/compose/opaque.h"
+#include "compiler/ops/custom_gradient.h"
 #include "runtime/plan/fail.h"
 
 namespace koila {
@@ -35,6 +38,55 @@ Expr merged_index(Expr x, int first, const std::vector<Expr>& indices) {
     merged = i == 0 ? checked : with_size("mul", merged, size) + checked;
   }
   return merged;
+}
+
+/// True where no later element along `dim` has the same index.
+Expr is_last_of_its_kind(Expr index, int dim) {
+  Builder& builder = *index.builder;
+  const Size count = index.size(dim);
+  // The sort is stable, so each run of equal indices ends with the last of them.
+  const auto [sorted, order] = topk(index, dim, count, false);
+  const Expr place = arange(builder, count);
+  const Expr next = with_size("add", place, 1);
+  const Expr has_next = with_size("lt", next, count);
+  const Expr differs = pointwise("ne", {sorted, take(sorted, dim, where(has_next, next, place))});
+  const Expr ends_run = pointwise(
+      "logical_or", {differs, along(pointwise("logical_not", {has_next}), dim, index.rank())});
+  return cast(scatter_add(zeros_like(index), dim, order, cast(ends_run, DType::i64)),
+              DType::boolean);
+}
+
+/// `index` has x's rank, is wrapped already, and like `source` it broadcasts to `shape`.
+Expr scatter_to(Expr x, int dim, Expr index, Expr source, const Shape& shape, Scattering how) {
+  // The kernel adds up floats, i32 and i64.
+  if (!is_floating(x.dtype()) && element_bytes(x.dtype()) < 4) {
+    return cast(scatter_to(cast(x, DType::i64), dim, index, cast(source, DType::i64), shape, how),
+                x.dtype());
+  }
+  const auto added = [&](Expr to, Expr what) {
+    return scatter_add(to, dim, broadcast_to(index, shape), broadcast_to(what, shape));
+  };
+  if (how == Scattering::add) return added(x, source);
+  if (how != Scattering::write && how != Scattering::write_once) {
+    const std::string reduce = how == Scattering::multiply  ? "prod"
+                               : how == Scattering::maximum ? "amax"
+                                                            : "amin";
+    return opaque(*x.builder, "aten::scatter_reduce",
+                  {{"self", x},
+                   {"dim", Size(dim)},
+                   {"index", broadcast_to(index, shape)},
+                   {"src", broadcast_to(source, shape)},
+                   {"reduce", reduce}})[0];
+  }
+  if (how == Scattering::write && shape[dim] != 1 && product(shape) != 0) {
+    const Expr wins = is_last_of_its_kind(index, dim);
+    source = with_gradient_of(where(wins, source, scalar_like(x, 0)), source);
+  }
+  Shape places = index.shape();
+  places[dim] = x.size(dim);
+  const Expr hits = scatter_add(full(*x.builder, places, DType::i64, 0), dim, index,
+                                full(*x.builder, index.shape(), DType::i64, 1));
+  return where(with_size("eq", hits, 0), x, added(zeros_like(x), source));
 }
 
 }  // namespace
@@ -98,34 +150,13 @@ Expr gather_elements(Expr x, int dim, Expr index) {
 Expr scatter_elements(Expr x, int dim, Expr index, Expr source, Scattering how) {
   dim = wrap_dim(dim, x.rank());
   if (index.rank() != x.rank()) fail(index.type(), " cannot index the elements of ", x.type());
-  if (x.dtype() == DType::boolean) {
-    return cast(scatter_elements(cast(x, DType::i64), dim, index, cast(source, DType::i64), how),
-                DType::boolean);
-  }
   for (int other = 0; other < x.rank(); ++other) {
     const Size size = index.size(other);
     if (other == dim || x.builder->hint(x.size(other)) == x.builder->hint(size)) continue;
     const std::vector<Expr> parts = split(x, other, {size, x.size(other) - size});
     return cat({scatter_elements(parts[0], dim, index, source, how), parts[1]}, other);
   }
-  index = wrap_index(index, x.size(dim));
-  source = broadcast_to(source, index.shape());
-  if (how == Scattering::add) return scatter_add(x, dim, index, source);
-  if (how != Scattering::write) {
-    const std::string reduce = how == Scattering::multiply  ? "prod"
-                               : how == Scattering::maximum ? "amax"
-                                                            : "amin";
-    return opaque(*x.builder, "aten::scatter_reduce",
-                  {{"self", x},
-                   {"dim", Size(dim)},
-                   {"index", index},
-                   {"src", source},
-                   {"reduce", reduce}})[0];
-  }
-  const Expr hits = scatter_add(full(*x.builder, x.shape(), DType::i64, 0), dim, index,
-                                full(*x.builder, index.shape(), DType::i64, 1));
-  const Expr total = scatter_add(zeros_like(x), dim, index, source);
-  return where(with_size("eq", hits, 0), x, total / cast(with_size("maximum", hits, 1), x.dtype()));
+  return scatter_to(x, dim, wrap_index(index, x.size(dim)), source, index.shape(), how);
 }
 
 Expr put_many(Expr x, int first, const std::vector<Expr>& indices, Expr source, Scattering how) {
@@ -135,17 +166,22 @@ Expr put_many(Expr x, int first, const std::vector<Expr>& indices, Expr source, 
   const Shape places = index.shape();
   read.insert(read.erase(read.begin() + first), places.begin(), places.end());
   source = flatten(broadcast_to(source, read), first, first + index.rank());
-  const Expr spread = broadcast_to(along(index, first, merged.rank()), source.shape());
-  return reshape(scatter_elements(merged, first, spread, source, how), x.shape());
+  Shape line(merged.rank(), 1);
+  line[first] = product(places);
+  return reshape(scatter_to(merged, first, reshape(index, line), source, source.shape(), how),
+                 x.shape());
 }
 
 Expr pad_border(Expr x, int dim, Size before, Size after, Border border, double value) {
   Builder& builder = *x.builder;
-  if (!builder.assume_at_most(0, before)) {
+  // A border at one end may copy elements that are cropped at the other.
+  const bool crops_first = border == Border::constant || border == Border::wrap ||
+                           builder.assume_at_most(0, before * after);
+  if (crops_first && !builder.assume_at_most(0, before)) {
     x = narrow(x, dim, -before, x.size(dim) + before);
     before = 0;
   }
-  if (!builder.assume_at_most(0, after)) {
+  if (crops_first && !builder.assume_at_most(0, after)) {
     x = narrow(x, dim, 0, x.size(dim) + after);
     after = 0;
   }
@@ -156,7 +192,8 @@ Expr pad_border(Expr x, int dim, Size before, Size after, Border border, double 
   const Expr place = with_size("sub", arange(builder, before + size + after), before);
   if (border == Border::wrap) return take(x, dim, with_size("remainder", place, size));
   std::optional<Nearby> nearby;
-  if (const auto added = (before + after).constant(); added && before.constant() && dim > 1)
+  if (const auto added = (before + after).constant();
+      crops_first && added && before.constant() && dim > 1)
     nearby = {.reach = (2 * *added) + 1};
   if (border == Border::edge) return take(x, dim, clamp_index(place, size), nearby);
   const Size period = max(2 * size - 2, 1);
@@ -170,11 +207,16 @@ Expr triangle(Expr x, const Size& diagonal, bool upper) {
   return where(upper ? le(edge, column) : le(column, edge), x, scalar_like(x, 0));
 }
 
-Expr diagonal(Expr x, int first, int second) {
-  x.builder->require_equal(x.size(first), x.size(second));
-  const Size size = x.size(first);
+Expr diagonal(Expr x, int first, int second, std::int64_t offset) {
+  const Size width = x.size(second);
+  const Size row = std::max<std::int64_t>(-offset, 0);
+  const Size column = std::max<std::int64_t>(offset, 0);
+  Size count = x.size(first) - row;
+  if (!x.builder->assume_at_most(count, width - column)) count = width - column;
+  if (!x.builder->assume_at_most(0, count)) count = 0;
   const Expr pairs = flatten(move_dim(x, second, first + 1), first, first + 2);
-  return take(pairs, first, with_size("mul", arange(*x.builder, size), size + 1));
+  const Expr steps = with_size("mul", arange(*x.builder, count), width + 1);
+  return take(pairs, first, offset == 0 ? steps : with_size("add", steps, row * width + column));
 }
 
 }  // namespace koila

@@ -27,10 +27,11 @@ Expr take_many(Expr x, int first, const std::vector<Expr>& indices);
 /// `gather`, for an index that may be smaller than x in the other dimensions.
 Expr gather_elements(Expr x, int dim, Expr index);
 
-enum class Scattering : std::uint8_t { write, add, multiply, maximum, minimum };
+/// In the order of ONNX's reductions. `write_once` promises that no place is named twice.
+enum class Scattering : std::uint8_t { write, add, multiply, maximum, minimum, write_once };
 
-/// Writes or merges `source` where `gather_elements` would read. Where several elements are written
-/// to one place, which no format defines unless they are equal, it gets their mean.
+/// Writes or merges `source` where `gather_elements` would read. Of several writes to one place
+/// the last wins, and as in PyTorch, each of them gets that place's gradient.
 Expr scatter_elements(Expr x, int dim, Expr index, Expr source, Scattering how = Scattering::write);
 /// The same, where `take_many` would read.
 Expr put_many(Expr x, int first, const std::vector<Expr>& indices, Expr source,
@@ -42,7 +43,8 @@ enum class Border : std::uint8_t { constant, reflect, edge, wrap };
 Expr pad_border(Expr x, int dim, Size before, Size after, Border border, double value);
 /// Keeps the upper or lower triangle of the last two dimensions.
 Expr triangle(Expr x, const Size& diagonal, bool upper);
-/// The elements whose positions in two dimensions are equal. `second` is dropped.
-Expr diagonal(Expr x, int first, int second);
+/// The elements whose position in `second` is that in `first` plus `offset`. They take the place of
+/// `first`, which must come before `second`, and `second` is dropped.
+Expr diagonal(Expr x, int first, int second, std::int64_t offset = 0);
 
 }  // namespace koila

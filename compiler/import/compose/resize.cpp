@@ -131,7 +131,10 @@ Expr resize(Expr x, int dim, const Size& size, std::optional<double> scale, cons
   Expr weight = filter(abs(place - centre) / stretch, how);
   if (how.exclude_outside) weight = where(eq(place, inside(place)), weight, scalar_like(weight, 0));
   if (how.exclude_outside || how.antialias) weight = weight / sum(weight, {1});
-  return resample(x, dim, cast(inside(place), DType::i64), cast(weight, x.dtype()),
+  // A tap of no weight reads the nearest element, or a NaN beyond the filter's reach would spread.
+  const Expr read = where(eq(weight, scalar_like(weight, 0)),
+                          nearest(centre, Rounding::round_prefer_ceil), place);
+  return resample(x, dim, cast(inside(read), DType::i64), cast(weight, x.dtype()),
                   nearby_for(old_size, size, scale, static_cast<std::int64_t>(reach)));
 }
 

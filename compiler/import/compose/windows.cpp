@@ -54,22 +54,33 @@ Expr sum_along(Expr x, int dim, const Geometry& geometry, std::size_t i, Divisor
   return resample(x, dim, clamp(place, value_of(builder, 0), value_of(builder, size - 1)), weight);
 }
 
-Expr adapt_along(Expr x, int dim, std::int64_t count, bool largest) {
+/// Adaptive pooling's windows along one dimension, as [windows, elements].
+struct AdaptiveWindows {
+  Expr index;  // a short window repeats its last element
+  Expr is_own;
+};
+
+/// None where the windows are equal and do not overlap.
+std::optional<AdaptiveWindows> adaptive_windows(Expr x, int dim, const Size& windows) {
   Builder& builder = *x.builder;
   const std::int64_t size = fixed(builder, x.size(dim));
+  const std::int64_t count = fixed(builder, windows);
   if (count < 1) fail("pooling cannot give ", count, " elements");
-  if (size % count == 0) {
-    const Expr windows = regroup(x, dim, dim + 1, {count, size / count});
-    return squeeze(largest ? topk(windows, dim + 1, 1, true).first : mean(windows, {dim + 1}),
-                   dim + 1);
-  }
+  if (size % count == 0) return {};
   const Expr scaled = unsqueeze(arange(builder, count), 1) * value_of(builder, size);
   const Expr last = (scaled + value_of(builder, size - 1)) / value_of(builder, count);
   const Expr place = scaled / value_of(builder, count) + arange(builder, (size / count) + 2);
-  const Expr index = pointwise("minimum", {place, last});
-  if (largest) return squeeze(topk(take(x, dim, index), dim + 1, 1, true).first, dim + 1);
-  const Expr weight = cast(le(place, last), x.dtype());
-  return resample(x, dim, index, weight / sum(weight, {1}));
+  return {{pointwise("minimum", {place, last}), le(place, last)}};
+}
+
+Expr in_equal_windows(Expr x, int dim, const Size& count) {
+  return regroup(x, dim, dim + 1, {count, floor_div(x.size(dim), count)});
+}
+
+int first_pooled(Expr x, const Shape& sizes) {
+  const int first = x.rank() - static_cast<int>(sizes.size());
+  if (first < 1) fail(x.type(), " cannot be pooled to ", sizes);
+  return first;
 }
 
 }  // namespace
@@ -185,17 +196,39 @@ Expr sliding_sum(Expr x, int dim, std::int64_t before, std::int64_t after) {
 }
 
 Expr pool_adaptive(Expr x, const Shape& sizes, bool largest) {
-  const int first = x.rank() - static_cast<int>(sizes.size());
-  if (first < 1) fail(x.type(), " cannot be pooled to ", sizes);
-  if (!largest && product(sizes) == Size(1)) return mean(x, dims_between(first, x.rank()));
+  if (largest) return pool_adaptive_max(x, sizes).first;
+  const int first = first_pooled(x, sizes);
+  if (product(sizes) == Size(1)) return mean(x, dims_between(first, x.rank()));
+  for (int dim = x.rank() - 1; dim >= first; --dim) {
+    const Size& size = sizes[dim - first];
+    if (size == x.size(dim)) continue;
+    if (const auto windows = adaptive_windows(x, dim, size)) {
+      const Expr weight = cast(windows->is_own, x.dtype());
+      x = resample(x, dim, windows->index, weight / sum(weight, {1}));
+    } else {
+      x = squeeze(mean(in_equal_windows(x, dim, size), {dim + 1}), dim + 1);
+    }
+  }
+  return x;
+}
+
+std::pair<Expr, Expr> pool_adaptive_max(Expr x, const Shape& sizes) {
+  const int first = first_pooled(x, sizes);
+  const Shape pooled = part_of(x.shape(), first, x.rank());
+  Expr places = broadcast_to(reshape(arange(*x.builder, product(pooled)), pooled), x.shape());
   // From the last dimension on, so that of equal maxima the first in memory gets the gradient.
   for (int dim = x.rank() - 1; dim >= first; --dim) {
     const Size& size = sizes[dim - first];
     if (size == x.size(dim)) continue;
-    x = largest && size == Size(1) ? topk(x, dim, 1, true).first
-                                   : adapt_along(x, dim, fixed(*x.builder, size), largest);
+    const auto windows = size == 1 ? std::nullopt : adaptive_windows(x, dim, size);
+    const auto grouped = [&](Expr of) {
+      return windows ? take(of, dim, windows->index) : in_equal_windows(of, dim, size);
+    };
+    const auto [best, position] = topk(grouped(x), dim + 1, 1, true);
+    x = squeeze(best, dim + 1);
+    places = squeeze(gather(grouped(places), dim + 1, position), dim + 1);
   }
-  return x;
+  return {x, places};
 }
 
 }  // namespace koila

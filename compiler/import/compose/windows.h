@@ -48,5 +48,7 @@ Expr pool_sum(Expr x, const Geometry& geometry, Divisor divisor);
 Expr sliding_sum(Expr x, int dim, std::int64_t before, std::int64_t after);
 /// PyTorch's adaptive pooling of the last dimensions to these sizes.
 Expr pool_adaptive(Expr x, const Shape& sizes, bool largest);
+/// The largest, with their indices into the flattened dimensions that are pooled.
+std::pair<Expr, Expr> pool_adaptive_max(Expr x, const Shape& sizes);
 
 }  // namespace koila
