@@ -12,6 +12,7 @@
 #include "koila/runner.h"
 #include "passes/driver/compile.h"
 #include "runtime/files/safetensors.h"
+#include "tests/compiler/import/server/calls.h"
 
 namespace koila {
 namespace {
@@ -69,12 +70,17 @@ bool can_split(const Graph& step) {
 }
 
 Json serve(const Json& request) {
-  if (!request.contains("model")) {
+  if (!request.contains("folder")) {
     return {{"onnx", onnx_operators()},
             {"functions", standard_functions()},
             {"aten", aten_operators()}};
   }
   const std::filesystem::path folder = request.at("folder").get<std::string>();
+  if (request.contains("calls")) {
+    write_tensors(folder / "results.safetensors",
+                  run_calls(request, read_tensors(folder / "inputs.safetensors")));
+    return Json::object();
+  }
   CompileOptions options = options_of(request);
   bool splittable = false;
   options.observe = [&](std::string_view pass, const Graph& step) {
