@@ -18,7 +18,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool)
 KINKS = torch.tensor([-6, -3, -1, -0.5, 0, 0.5, 1, 2, 3, 6])
 
 # On these PyTorch itself ends the process, or reads memory that nothing has written.
-CRASHES_WHEN_EMPTY = re.compile("batch_norm|weight_norm|pdist|sparse|multi_margin")
+CRASHES_WHEN_EMPTY = re.compile("batch_norm|weight_norm|pdist|sparse|multi.*_margin")
 CRASHES_AT_NAN = re.compile("grid_sample")
 
 # Saving and restoring the generator around each call would be recorded too.

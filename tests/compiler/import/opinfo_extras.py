@@ -128,7 +128,7 @@ EXTRAS: dict[str, tuple[Any, ...]] = {
 
 def opinfo_of(name: str, function: Callable[..., Any], *shapes: tuple[int, ...]) -> Any:
     def samples(op: Any, device: str, dtype: torch.dtype, trains: bool, **_: Any) -> Iterator[Any]:
-        for _ in range(2):
+        for _draw in range(2):
             first, *rest = ((torch.randn(s) * 2).to(dtype).requires_grad_(trains) for s in shapes)
             yield SampleInput(first, args=tuple(rest))  # type: ignore[no-untyped-call]
 
