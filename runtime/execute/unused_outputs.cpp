@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/plan/fail.h"
 #include "runtime/plan/unused_outputs.h"
 
 namespace koila {
@@ -18,7 +19,15 @@ bool is_used(const NamedTensors& output_gradients, const std::string& output) {
 
 NamedTensors with_unused_flags(const Entry& entry, NamedTensors output_gradients) {
   std::vector<BufferId> ids = entry.ids(Role::output_gradient);
-  if (ids.empty() || entry.buffer(ids.back()).name != kUnusedOutputs) return output_gradients;
+  if (ids.size() < 2) return output_gradients;
+  if (entry.buffer(ids.back()).name != kUnusedOutputs) {
+    for (const BufferId id : ids) {
+      if (is_used(output_gradients, entry.buffer(id).name)) continue;
+      fail("the output '", entry.buffer(id).name, "' has no gradient, and this plan does not say ",
+           "what depends on it. Compile the plan again");
+    }
+    return output_gradients;
+  }
   ids.pop_back();
   const at::Tensor flags = at::empty({std::ssize(ids)}, at::kBool);
   std::ranges::transform(ids, flags.mutable_data_ptr<bool>(), [&](BufferId id) {
