@@ -24,6 +24,7 @@ struct Scores {
   double scale = 1;
   Masks masks;
   std::optional<Expr> gate;
+  bool finite_fill = false;  // which a scale could lift above kGatedBias
 
   [[nodiscard]] bool hides() const { return !masks.limits.empty() || !masks.conditions.empty(); }
 };
@@ -62,7 +63,10 @@ Expr both(const std::optional<Expr>& a, Expr b) {
 /// Scores that are kept where `condition` is `wanted`, and elsewhere replaced by `fill`.
 std::optional<Scores> filled(Rewriter& r, Scores scores, Expr condition, bool wanted, double fill) {
   if (fill == -HUGE_VAL) {
-    scores.masks.append(masks_where(r, condition, wanted));
+    const Masks masks = masks_where(r, condition, wanted);
+    scores.masks.append(masks);
+    // These become a bias, which alone would not hide a NaN.
+    for (const Expr seen : masks.conditions) scores.gate = both(scores.gate, seen);
     return scores;
   }
   // A finite number hides nothing in a row that is filled whole, so it has to stay a bias.
@@ -71,6 +75,7 @@ std::optional<Scores> filled(Rewriter& r, Scores scores, Expr condition, bool wa
   const Expr bias = total_bias(scores.masks.biases, scores.query);
   scores.masks.biases = {where(kept, bias, scalar_like(bias, fill))};
   scores.gate = both(scores.gate, kept);
+  scores.finite_fill = true;
   return scores;
 }
 
@@ -95,7 +100,7 @@ std::optional<Scores> scores_of(Rewriter& r, Expr x, int depth = 0) {
   };
   if (const auto scaling = scaling_of(r, *node)) {
     auto scores = operand(scaling->first);
-    if (!scores || scores->gate) return std::nullopt;
+    if (!scores || scores->finite_fill) return std::nullopt;
     scores->scale *= scaling->second;
     for (Expr& bias : scores->masks.biases) bias = bias * scaling->second;
     return scores;

@@ -1,5 +1,6 @@
 #include "compiler/ops/layers.h"
 
+#include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/operator.h"
 
 namespace koila {
@@ -139,7 +140,10 @@ std::pair<Expr, Expr> dropout(Expr x, double ratio) {
 Expr cross_entropy(Expr logits, Expr target, const ClassLoss& loss) {
   return class_loss(logits, target, loss, [&](Expr label) {
     // The label's logit is read first, so that the exponentials can overwrite the logits.
-    const Expr right = widened(gather(logits, 1, label));
+    Expr right = widened(gather(logits, 1, label));
+    // The two terms of the label's gradient nearly cancel, so they are added before any rounding.
+    if (right.dtype() != logits.dtype())
+      right = with_gradient_of(right, gather(widened(logits), 1, label));
     const LogSumExp parts = log_sum_exp(logits, 1);
     return parts.rest - (right - parts.peak);
   });

@@ -22,7 +22,7 @@ Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type()))
 Tensor scores_of(const BlockOperands& block) {
   Tensor scores = widened(block.query).matmul(widened(block.key).mT()).mul_(block.scale);
   if (block.gate.defined()) scores.masked_fill_(block.gate.logical_not(), 0);
-  if (block.mask.defined()) scores.add_(block.mask).masked_fill_(block.mask.isneginf(), -HUGE_VAL);
+  if (block.mask.defined()) scores.add_(block.mask);
   return scores;
 }
 

@@ -35,12 +35,6 @@ void add_row(float* to, const float* from, Index count, float factor) {
   for (Index j = 0; j < count; ++j) to[j] += from[j] * factor;
 }
 
-void add_bias(float* scores, const float* bias, Index count) {
-#pragma omp simd
-  for (Index j = 0; j < count; ++j)
-    scores[j] = bias[j] == -HUGE_VALF ? -HUGE_VALF : scores[j] + bias[j];
-}
-
 void apply_gate(float* row, const std::uint8_t* gate, Index count) {
 #pragma omp simd
   for (Index j = 0; j < count; ++j) row[j] = gate[j] != 0 ? row[j] : 0.0F;
@@ -80,7 +74,16 @@ void normalise(float* scores, Index count, const float* statistics) {
 }
 
 /// From the weights' gradients to the scores'. `mean` is the former's, under the weights.
+/// It comes from the rounded output, so a tile that holds the whole row finds it again.
 void differentiate_softmax(float* slopes, const float* weights, Index count, float mean) {
+  float mass = 0;
+  float moment = 0;
+#pragma omp simd reduction(+ : mass, moment)
+  for (Index j = 0; j < count; ++j) {
+    mass += weights[j];
+    moment += weights[j] * slopes[j];
+  }
+  if (mass > 1 - (4 * FLT_EPSILON)) mean = moment / mass;
 #pragma omp simd
   for (Index j = 0; j < count; ++j) slopes[j] = weights[j] * (slopes[j] - mean);
 }
@@ -354,7 +357,8 @@ class Band {
     for_rows([&](Index i, const Row& query) {
       float* own = row(scores_, i);
       if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
-      if (arrays_.bias) fast<add_bias>(own, row_of(*arrays_.bias, query) + keys.first, keys.size());
+      if (arrays_.bias)
+        fast<add_row>(own, row_of(*arrays_.bias, query) + keys.first, keys.size(), 1.0F);
       for (std::size_t n = 0; ranges_.has_holes() && n < arrays_.limits.size(); ++n) {
         const Limit& limit = arrays_.limits[n];
         const Index most = entry(limit.queries, head_.sample, query.position);

@@ -146,7 +146,7 @@ UNSPECIFIED: dict[str, Callable[[str, Run, Tensor, Tensor], Tensor]] = {
     r".*(batch|group|instance|layer)_norm.*": last_bit_of_mean,
     r"(masked\.)?(var|std).*": either_not_finite,
     r".*(adaptive_avg_pool|interpolate|upsample).*": either_not_finite,
-    r".*with_logits|.*conv.*": either_not_finite,
+    r".*with_logits|.*conv.*|.*attention.*": either_not_finite,
     "cdist": distance_to_nan,
     r"nn\.functional\.([cs]?elu|hardtanh|relu6|hardswish)": gradient_at_nan,
     **{f".*adaptive_max_pool{n}d": partial(which_nan, n) for n in (1, 2, 3)},

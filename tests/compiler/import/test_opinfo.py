@@ -1,7 +1,5 @@
 """A seeded slice of opinfo.py's run: a few samples of every operator, in every type."""
 
-import pytest
-
 # Scripts call these on Python's own values, or to ask about a tensor. test_torch_files.py has them.
 NOT_ARITHMETIC = """
 Bool Float FloatImplicit Int IntImplicit ScalarImplicit __contains__ __derive_index __getitem__
@@ -15,13 +13,10 @@ def test_no_operator_is_wrong_and_every_refusal_is_listed(koila_in_memory):
     import opinfo  # PyTorch's samples take seconds to import
 
     _, tally = opinfo.run(koila_in_memory, ["*"], most=2)
-    in_attention = [line for line in tally.wrong if "attention" in line.split()[0]]
-    assert [line for line in tally.wrong if line not in in_attention] == []
+    assert tally.wrong == []
     assert tally.refused <= set(opinfo.MANIFEST.read_text().splitlines())
     ran = tally.operators | {name.removesuffix("_") for name in tally.operators}
     assert set(koila_in_memory.ask()["aten"]) - ran <= set(NOT_ARITHMETIC.split())
-    if in_attention:
-        pytest.xfail(f"attention differs in {len(in_attention)} runs, such as {in_attention[0]}")
 
 
 def test_the_judge_sees_small_faults():
