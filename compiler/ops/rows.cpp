@@ -27,13 +27,13 @@ Expr flip(Expr x, int dim) {
 }
 
 Gradients softmax_gradient(const Backward& b) {
-  const DType dtype = b.y().dtype();
-  const Expr total = sum(cast(b.grad() * b.y(), accumulator_type(dtype)), {b.dim()});
-  if (total.dtype() == dtype) return {b.y() * (b.grad() - total)};
-  // The difference cancels, so the total must keep more than 16 bits. As two parts it does, and no
-  // row needs a copy in float32.
-  const Expr high = cast(total, dtype);
-  return {b.y() * (b.grad() - high - cast(total - cast(high, total.dtype()), dtype))};
+  const Expr y = cast(b.y(), accumulator_type(b.y().dtype()));
+  // Both terms must see one gradient. Made again from 16 bits, it would be rounded in only one.
+  const Expr grad =
+      b.grad().dtype() == y.dtype()
+          ? b.grad()
+          : y.builder->node("aten::to", {b.grad()}, {{"dtype", y.dtype()}, {"pinned", true}});
+  return {cast(y * (grad - sum(grad * y, {b.dim()})), b.y().dtype())};
 }
 
 void define_softmax(OperatorTable& table) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "compiler/ir/text.h"
+#include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/operator.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/reference.h"
@@ -52,7 +53,9 @@ void check_sample(const Operator& op, const Sample& sample) {
       graph.leaves[i].batch_axis = dim;
       const RunReport report = checked_run(make_plan(graph, options).plan, graph, leaves, wanted,
                                            kTolerance, options.budget_bytes);
-      if (split_for(factors, factors.operands[i], {dim, {1, size, 1}})) {
+      // A custom gradient's further operands are gone before anything is split.
+      if ((i == 0 || op.name != kCustomGradient) &&
+          split_for(factors, factors.operands[i], {dim, {1, size, 1}})) {
         CHECK(report.chunks >= (size.evaluate({}) + 1) / 2);
       }
     }

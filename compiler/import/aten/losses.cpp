@@ -123,7 +123,8 @@ R distances(AtenCall& c) {
   if (a.rank() < 2 || b.rank() < 2) fail("it takes matrices, not ", a.type(), " and ", b.type());
   const bool has_few_rows = std::max(c.draft.hint(a.size(-2)), c.draft.hint(b.size(-2))) <= 25;
   const std::int64_t mode = c.integer("compute_mode", 0);
-  if (p != 2 || mode == kWithoutProduct || (mode == 0 && has_few_rows)) {
+  const bool is_empty = product(a.shape()) == 0 || product(b.shape()) == 0;
+  if (p != 2 || is_empty || mode == kWithoutProduct || (mode == 0 && has_few_rows)) {
     const Expr differences = unsqueeze(a, -2) - unsqueeze(b, -3);
     const int last = differences.rank() - 1;
     const Expr y = norm(differences, {last}, p);
@@ -131,7 +132,9 @@ R distances(AtenCall& c) {
     if (!std::isinf(p)) return squeeze(y, last);
     // Unlike those of a norm, differences that tie for the largest each get all of the gradient.
     const Expr sizes = abs(differences);
-    const Expr largest = where(eq(sizes, y), sizes, scalar_like(y, 0));
+    const Expr zero = scalar_like(y, 0);
+    const Expr ordered = where(pointwise("isnan", {sizes}), zero, sizes);
+    const Expr largest = where(eq(sizes, amax(ordered, {last})), sizes, zero);
     return squeeze(with_gradient_of(y, sum(largest, {last})), last);
   }
   const auto lengths = [](Expr x) { return sum(x * x, {x.rank() - 1}); };

@@ -13,11 +13,13 @@ using R = AtenResult;
 
 R scaled_dot_product(AtenCall& c) {
   const Expr query = c.x();
-  const AttentionOptions options{
+  AttentionOptions options{
       .scale = c.has("scale") ? std::optional(c.number("scale")) : std::nullopt,
       .mask = c.optional("attn_mask"),
       .causal = c.flag("is_causal"),
       .grouped = c.flag("enable_gqa")};
+  // PyTorch returns early from an empty call, which leaves the mask with no gradient.
+  if (options.mask && product(query.shape()) == 0) options.mask = detach(*options.mask);
   const Expr weights = attention_weights(query, c.tensor("key"), options);
   const Expr value = c.tensor("value");
   return matmul(c.draft.dropout(weights, c.number("dropout_p", 0), true).first,

@@ -245,6 +245,7 @@ class Band {
       for_rows([&](Index i, const Row& query) {
         float* own = row(slopes, i);
         fast<differentiate_softmax>(own, row(scores_, i), keys.size(), means[i]);
+        hide(own, query, keys, 0);  // they are 0 already, unless the row holds a NaN
         if (gradients[1]) prefetch(*gradients[1], keys, i);
         if (gradients[3])
           fast<add_row>(row_of(*gradients[3], query) + keys.first, own, keys.size(), 1.0F);
@@ -345,6 +346,22 @@ class Band {
     return hidden;
   }
 
+  /// Puts `fill` where the limits hide a key, and in the row's padding.
+  void hide(float* own, const Row& query, Range keys, float fill) const {
+    for (std::size_t n = 0; ranges_.has_holes() && n < arrays_.limits.size(); ++n) {
+      const Limit& limit = arrays_.limits[n];
+      const Index most = entry(limit.queries, head_.sample, query.position);
+      for (Index j = 0; j < keys.size(); ++j)
+        own[j] = entry(limit.keys, head_.sample, keys.first + j) <= most ? own[j] : fill;
+    }
+    const Range seen = ranges_.of(head_.sample, query.position);
+    const auto place = [&](Index key) {
+      return own + (std::clamp(key, keys.first, keys.last) - keys.first);
+    };
+    std::fill(own, place(seen.first), fill);
+    std::fill(place(seen.last), own + rounded_up(keys.size(), kLanes), fill);
+  }
+
   /// Fills the tile, and hands on each row with its padded length. The next tile comes after
   /// `skipped` others.
   template <class Visit>
@@ -359,18 +376,7 @@ class Band {
       if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
       if (arrays_.bias)
         fast<add_row>(own, row_of(*arrays_.bias, query) + keys.first, keys.size(), 1.0F);
-      for (std::size_t n = 0; ranges_.has_holes() && n < arrays_.limits.size(); ++n) {
-        const Limit& limit = arrays_.limits[n];
-        const Index most = entry(limit.queries, head_.sample, query.position);
-        for (Index j = 0; j < keys.size(); ++j)
-          own[j] = entry(limit.keys, head_.sample, keys.first + j) <= most ? own[j] : -HUGE_VALF;
-      }
-      const Range seen = ranges_.of(head_.sample, query.position);
-      const auto place = [&](Index key) {
-        return own + (std::clamp(key, keys.first, keys.last) - keys.first);
-      };
-      std::fill(own, place(seen.first), -HUGE_VALF);
-      std::fill(place(seen.last), own + padded, -HUGE_VALF);
+      hide(own, query, keys, -HUGE_VALF);
       visit(i, query, padded);
       prefetch(arrays_.value, keys, i);
       prefetch(arrays_.key, next, i);

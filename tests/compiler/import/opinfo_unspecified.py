@@ -83,8 +83,25 @@ def first_of_ties(x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: An
     return (values.narrow(dim, 0, k), indices.narrow(dim, 0, k)) if x.dim() else (values, indices)
 
 
+def hiding_later_keys(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+    """A causal mask hides a score that is not finite in PyTorch's fused kernels, and makes NaN of
+    it in the unfused one. Koila's choice is the first, which this spells out."""
+    inputs = (query, key, value)
+    if not options.get("is_causal") or all(x.isfinite().all() for x in inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, **options)
+    q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs)
+    k, v = (x[..., : q.size(-2), :] for x in (k, v))  # no query sees the rest
+    if options.get("enable_gqa"):
+        k, v = (x.repeat_interleave(q.size(-3) // x.size(-3), -3) for x in (k, v))
+    scores = q @ k.mT * (options.get("scale") or q.size(-1) ** -0.5)
+    scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    return (torch.ops.aten._safe_softmax(scores, -1) @ v).to(query.dtype)
+
+
 def reference_for(name: str, case: Case) -> Function:
     """`topk` may choose any of several equal elements. Koila's choice is the first."""
+    if name == "nn.functional.scaled_dot_product_attention":
+        return case_of(name, hiding_later_keys, case.sample).function
     return case_of(name, first_of_ties, case.sample).function if name == "topk" else case.function
 
 
@@ -103,9 +120,11 @@ def last_bit_of_mean(key: str, run: Run, got: Tensor, wanted: Tensor) -> Tensor:
     """With no variance, a normalisation multiplies the mean's rounding by 1 / sqrt(eps)."""
     x, *others = (each.detach().float() for each in run.inputs)
     open_elements = either_not_finite(key, run, got, wanted)
-    if key != "output/y0" or not x.dim() or not (x == x[..., :1]).all():
+    if key not in ("output/y0", "grad/x1") or not x.dim() or not (x == x[..., :1]).all():
         return open_elements
     weight = max([1.0, *(float(each.abs().max()) for each in others)])
+    if key == "grad/x1":  # the weight's, which sums such elements times gradients of at most 1
+        weight = x.numel() / max(got.numel(), 1)
     bound = 2**-23 * float(x.abs().max()) * weight / 1e-5**0.5
     return open_elements | ((got - wanted).abs() <= bound)
 
