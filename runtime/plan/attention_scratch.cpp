@@ -20,7 +20,8 @@ Size tiled_bytes(const AttentionSizes& sizes) {
   const Size side =
       min(max(max(rows, columns), max(sizes.key_width, sizes.value_width)), kTileKeys);
   const Size own = (side * (rounded_up(side, kGemmPanel) + kGemmBand)) +
-                   ((sizes.backward ? 2 : 1) * rows * (columns + widths + 1)) + 16;
+                   ((sizes.backward ? 2 : 1) * rows * (columns + sizes.key_width + widths + 1)) +
+                   16;
   const Size work = min(product(scores), 1 << 30) * widths;
   const Size bytes = 4 * own * min(threads_symbol(), max(floor_div(work, kProductGrain), 1));
   if (sizes.dtype == DType::f32) return bytes;

@@ -137,7 +137,8 @@ struct Tiling {
     side = std::min(std::max({rows, columns, key_width, value_width}), kTileKeys);
     // As attention_scratch.h plans it.
     room = rounded_up(
-        packed() + ((backward ? 2 : 1) * rows * (columns + key_width + value_width + 1)), kLanes);
+        packed() + ((backward ? 2 : 1) * rows * (columns + (2 * key_width) + value_width + 1)),
+        kLanes);
   }
 
   [[nodiscard]] Index packed() const { return side * (rounded_up(side, kGemmPanel) + kGemmBand); }
@@ -175,9 +176,9 @@ class Band {
         packed_(room),
         free_(room + tiling.packed()),
         scores_(take(tiling.columns)),
-        scaled_(take(tiling.key_width)) {
+        queries_(take(tiling.key_width)) {
     for_rows([&](Index i, const Row& query) {
-      fast<scale_row>(row(scaled_, i), row_of(arrays.query, query), tiling.key_width, arrays.scale);
+      std::copy_n(row_of(arrays.query, query), tiling.key_width, row(queries_, i));
     });
   }
 
@@ -214,6 +215,7 @@ class Band {
                 Index part) {
     const auto& [by_query, by_key, by_value, by_bias] = gradients;
     const Index rows = rows_.size();
+    const Matrix scaled = take(tiling_.key_width);
     const Index width = tiling_.value_width;
     const Matrix slopes = take(tiling_.columns);
     const Matrix given = take(width);
@@ -221,6 +223,7 @@ class Band {
     float* means = row(take(1), 0);
     std::fill_n(row(totals, 0), rows * tiling_.key_width, 0.0F);
     for_rows([&](Index i, const Row& query) {
+      fast<scale_row>(row(scaled, i), row(queries_, i), tiling_.key_width, arrays_.scale);
       // A query that sees no key adds nothing, though its row may hold NaN.
       const bool sees = statistics(query)[1] != 0;
       std::copy_n(row_of(out_gradient, query), width, row(given, i));
@@ -252,7 +255,7 @@ class Band {
         if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
       });
       if (by_key) {
-        multiply(from_key(*by_key, keys.first), turned(slopes), scaled_,
+        multiply(from_key(*by_key, keys.first), turned(slopes), scaled,
                  {keys.size(), tiling_.key_width, rows}, true);
       }
       if (by_query) {
@@ -366,13 +369,14 @@ class Band {
   /// `skipped` others.
   template <class Visit>
   void score(Range keys, Index skipped, const Visit& visit) const {
-    multiply(scores_, scaled_, from_key(arrays_.key, keys.first, true),
+    multiply(scores_, queries_, from_key(arrays_.key, keys.first, true),
              {rows_.size(), keys.size(), tiling_.key_width}, false);
     const Index padded = rounded_up(keys.size(), kLanes);
     const Index first = std::min(keys.last + (skipped * tiling_.columns), seen_.last);
     const Range next{first, std::min(first + tiling_.columns, seen_.last)};
     for_rows([&](Index i, const Row& query) {
       float* own = row(scores_, i);
+      fast<scale_row>(own, own, padded, arrays_.scale);
       if (arrays_.gate) fast<apply_gate>(own, gate(query) + keys.first, keys.size());
       if (arrays_.bias)
         fast<add_row>(own, row_of(*arrays_.bias, query) + keys.first, keys.size(), 1.0F);
@@ -392,7 +396,7 @@ class Band {
   float* packed_;
   float* free_;
   Matrix scores_;
-  Matrix scaled_;  // the queries
+  Matrix queries_;
 };
 
 /// One call's tiles and threads.
