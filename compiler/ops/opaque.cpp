@@ -112,7 +112,7 @@ std::vector<Group> groups_of(const Signature& s) {
   const std::vector<Ints> splits = splits_of(s);
   std::vector<Group> groups{{}, {.joined = true}};
   for (std::int64_t i = 0; i < static_cast<std::int64_t>(s.arity()); ++i) {
-    if (!is_floating(s.in(i).dtype)) continue;
+    if (!is_floating(s.in(i).dtype) || s.get<std::string>("trains")[i] == '-') continue;
     const auto sliced = std::ranges::count_if(splits, [&](const Ints& in) { return in[i] >= 0; });
     const bool trains = s.get<std::string>("trains")[i] == '1';
     const Ints& joined = groups[1].wanted;

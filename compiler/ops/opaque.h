@@ -10,7 +10,8 @@
 //   dtypeN, shapeN       its results
 //   splitN               an index that it is parallel in: its dimension in each operand and then
 //                        in each result, or -1
-//   trains               for each operand, 1 if LibTorch has its gradient, and else 0
+//   trains               for each operand, 1 if LibTorch has its gradient, - if it leaves that
+//                        undefined, and else 0
 //   forward, backward    [slope, base]: the scratch is slope * growing_bytes + base
 
 #include "compiler/ops/signature.h"

@@ -36,7 +36,9 @@ inline std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
 
 /// Runs the function again and then its backward, on this thread. It sets `requires_grad` on the
 /// wanted arguments, so each must be a tensor of its own, though it may share memory.
-inline void call_gradient(const c10::OperatorHandle& function, std::vector<c10::IValue>& stack) {
+/// It returns the tensors that autograd reached; the others get zeros.
+inline std::vector<std::int64_t> call_gradient(const c10::OperatorHandle& function,
+                                               std::vector<c10::IValue>& stack) {
   const bool joined = torch::jit::pop(stack).toBool();
   const std::vector<std::int64_t> wanted = torch::jit::pop(stack).toIntVector();
   const std::vector<std::int64_t> of_results = torch::jit::pop(stack).toIntVector();
@@ -65,7 +67,9 @@ inline void call_gradient(const c10::OperatorHandle& function, std::vector<c10::
     gradients = torch::autograd::grad(roots, variables, seeds, /*retain_graph=*/false,
                                       /*create_graph=*/false, /*allow_unused=*/true);
   }
+  std::vector<std::int64_t> reached;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
+    if (gradients[i].defined()) reached.push_back(wanted[i]);
     // Autograd has a kind of zeros that owns no memory.
     if (!gradients[i].defined() || gradients[i]._is_zerotensor())
       gradients[i] = at::zeros_like(variables[i]);
@@ -73,6 +77,7 @@ inline void call_gradient(const c10::OperatorHandle& function, std::vector<c10::
   }
   if (joined) gradients = {at::cat(gradients)};
   for (at::Tensor& gradient : gradients) stack.emplace_back(std::move(gradient));
+  return reached;
 }
 
 }  // namespace koila

@@ -126,6 +126,7 @@ void add_aten_sources(AtenTable& t) {
   t.add("copy fill", [](AtenCall& c) -> R {
     if (!is_tensor(c.at(0))) return list_of(items_of(c.at(0)).items, items_of(c.at(0)).keys);
     const Expr source = cast(c.tensor(c.at(1)), c.x().dtype());
+    if (source.id == c.x().id) return source;  // as when BatchNorm hands its statistics back
     return with_zero_gradients(broadcast_to(source, c.x().shape()), {c.x()});
   });
   t.add("zero", [](AtenCall& c) -> R { return with_zero_gradients(zeros_like(c.x()), {c.x()}); });

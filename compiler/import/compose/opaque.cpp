@@ -278,7 +278,9 @@ OpaqueResults opaque(Builder& builder, const OpaqueCall& call, std::vector<Ints>
     attributes[concat("split", i)] = as_sizes(splits[i]);
   const Ints wanted = differentiable(call, trials[0].sizes);
   std::string trains(operands.size(), '0');
-  for (const std::int64_t i : wanted) trains[i] = '1';
+  const auto backward = wanted.empty() ? std::nullopt : attempt(call, trials[0].sizes, wanted);
+  for (const std::int64_t i : wanted)
+    trains[i] = backward && std::ranges::count(backward->found.reached, i) == 0 ? '-' : '1';
   attributes["trains"] = trains;
 
   OpaqueResults results{builder.nodes(kOpaque, operands, std::move(attributes)), first.aliased};

@@ -201,7 +201,7 @@ Probe run(const OpaqueCall& call, Inventor inventor, const Ints& wanted) {
   if (!wanted.empty()) {
     push_gradients(stack = arguments, results, wanted);
     before = meter->peak = meter->held;
-    call_gradient(function, stack);
+    found.reached = call_gradient(function, stack);
   }
   found.peak_bytes = meter->peak - before;
   return found;

@@ -42,6 +42,7 @@ struct Probe {
   std::vector<Type> results;
   std::vector<std::size_t> aliased;  // the operands whose memory a result shares
   std::int64_t peak_bytes = 0;       // beside the operands
+  Ints reached;                      // the wanted operands that autograd has a gradient for
 };
 
 /// Runs the call on the CPU at these sizes: its gradient by the `wanted` operands, or with none of

@@ -42,8 +42,7 @@ def reason_in(message: str) -> str:
 def fault_in(name: str, case: Case, run: Run, got: Results, wanted: Results) -> str | None:
     judge = Judge(reference_for(name, case), run, wanted)
     for key, value in got.items():
-        # An opaque function gives zeros for an argument that it has no gradient for.
-        if key not in wanted and (value.any() if case.opaque else value.numel()):
+        if key not in wanted and value.numel():
             return f"{key} is None in PyTorch"
     for key, value in wanted.items():
         if key not in got:
@@ -140,8 +139,8 @@ class Checker:
                     # The arithmetic is LibTorch's own, and only the call is Koila's.
                     if dtype != torch.float32 or place >= OPAQUE_SAMPLES:
                         continue
-                    first = replace(first, varied=False, opaque=True)
-                    others = [replace(each, opaque=True) for each in others if not each.decomposed]
+                    first = replace(first, varied=False)
+                    others = [each for each in others if not each.decomposed]
                 for case in (first, *others):
                     torch.manual_seed(zlib.crc32(case.label.encode()))
                     if recording := whole if case is first else self.recording_of(case, whole):

@@ -32,7 +32,6 @@ class Case:
     inputs: list[Tensor]
     sample: Any
     decomposed: bool = False
-    opaque: bool = False  # it calls a function that has no importer
     varied: bool = True  # it is tried at other numbers than the sample's too
 
 
