@@ -17,11 +17,11 @@ double default_scale(Expr query) {
 
 Expr attention_weights(Expr query, Expr key, const AttentionOptions& options) {
   Builder& builder = *query.builder;
+  if (options.grouped) key = repeat_heads(key, query.size(-3));
   // Scores that were rounded to 16 bits would be off by more than their exponentials can bear.
   const DType given = query.dtype();
   query = cast(query, accumulator_type(given));
   key = cast(key, accumulator_type(key.dtype()));
-  if (options.grouped) key = repeat_heads(key, query.size(-3));
   const double scale = options.scale ? *options.scale : default_scale(query);
   Expr scores = matmul(query * scale, transpose(key, -1, -2));
   const auto additive = [&](Expr mask) {

@@ -18,8 +18,9 @@ struct Model {
     for (Leaf& leaf : graph.leaves) leaf.batch_axis = 0;
   }
 
-  Graph attend(const AttentionOptions& options) {
-    return mix(attention_weights(query, repeat_heads(key, 6), options));
+  Graph attend(AttentionOptions options) {
+    options.grouped = true;
+    return mix(attention_weights(query, key, options));
   }
   Graph mix(Expr weights) {
     graph.outputs = {{"y", matmul(weights, repeat_heads(value, 6)).id}};

@@ -78,8 +78,11 @@ class Restorer {
       translation.nodes.push_back(&node);
       referenced_.insert(node.call->references.begin(), node.call->references.end());
     }
-    // The optimiser makes an initializer of every constant.
-    optimised_ = std::ranges::count(graph_->nodes, "Constant", &OnnxNode::op) == 0;
+    // The optimiser makes an initializer of every constant but an output.
+    optimised_ = std::ranges::none_of(graph_->nodes, [&](const OnnxNode& node) {
+      return node.op == "Constant" && !node.outputs.empty() &&
+             std::ranges::count(graph_->outputs, node.outputs[0]) == 0;
+    });
   }
 
   Restored run() && {
@@ -163,8 +166,13 @@ class Restorer {
   void restore_layer(OnnxNode& node) {
     for (std::size_t input = 0; input < node.inputs.size(); ++input) {
       const std::optional<std::size_t> argument = argument_for(node, input);
-      if (const FxWeight* weight = argument ? weight_at(node.call->reference(*argument)) : nullptr)
+      if (!argument) continue;
+      const std::string name = node.call->reference(*argument);
+      if (const FxWeight* weight = weight_at(name)) {
         rebind({&node, input}, *weight);
+      } else if (name.empty() && weight_on({&node, input}) != nullptr) {
+        make_constant({&node, input});  // a default that happened to equal a weight
+      }
     }
     if (node.inputs.size() != 2) return;
     if (is_layer_with_bias(node)) restore_bias(node);

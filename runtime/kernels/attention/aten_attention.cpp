@@ -49,6 +49,13 @@ bool is_too_low(const Tensor& peaks) {
   return peaks.lt(kLowestPeak).logical_and_(peaks.gt(-HUGE_VAL)).any().item<bool>();
 }
 
+/// The fused kernels take a mask in the query's type, which may be too short for a large bias.
+bool loses_digits(const BlockOperands& block) {
+  if (block.query.element_size() != 2) return false;
+  const Tensor error = block.mask.to(block.query.dtype()).to(at::kFloat).sub_(block.mask).abs_();
+  return error.masked_fill_(block.mask.le(kGatedBias / 2), 0).gt(1.0 / 64).any().item<bool>();
+}
+
 std::int64_t most_scores(const Tensors& all) {
   return all.query.is_cpu() ? kCpuBlockScores : kCudaBlockScores;
 }
@@ -92,7 +99,8 @@ void run_block(const Tensors& all, Block block, Conditions conditions, const Vis
       return conditions.backward ? rows_of(all.statistics, block, block.queries).select(4, 0)
                                  : operands.mask.amax(-1);
     };
-    if (!all.bias.defined() || !is_too_low(peaks())) return visit(kernel, block, operands);
+    if (!all.bias.defined() || !(is_too_low(peaks()) || loses_digits(operands)))
+      return visit(kernel, block, operands);
   }
   if (block.pattern == Pattern::causal) block.pattern = Pattern::masked;
   const std::int64_t per_query =
@@ -106,6 +114,8 @@ void run_block(const Tensors& all, Block block, Conditions conditions, const Vis
 }
 
 Conditions conditions_of(const Tensors& all, int capability) {
+  // The fused kernels have a row of their grid for each head.
+  if (all.query.size(1) * all.query.size(2) > UINT16_MAX) capability = 0;
   return {capability, dtype_of(all.query.scalar_type()), all.key.size(4), all.value.size(4)};
 }
 

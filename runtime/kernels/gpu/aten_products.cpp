@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/cuda/capability.h"
 #include "runtime/execute/tensor_types.h"
 #include "runtime/kernels/gpu/gpu_backend.h"
 #include "runtime/kernels/map.h"
@@ -44,6 +45,14 @@ Array array_of(const Tensor& tensor) {
           .dtype = dtype_of(tensor.scalar_type()),
           .sizes = Dims(tensor.sizes().begin(), tensor.sizes().end()),
           .strides = Dims(tensor.strides().begin(), tensor.strides().end())};
+}
+
+/// Before sm_80, ATen refuses a float32 result from bfloat16 factors.
+bool has_bfloat16([[maybe_unused]] c10::Device device) {
+#ifdef KOILA_CUDA
+  if (device.is_cuda()) return cuda::compute_capability(device.index()) >= 80;
+#endif
+  return true;
 }
 
 bool allows_tf32(at::Float32Op op) {
@@ -218,7 +227,9 @@ void GpuBackend::multiply(const Product& product) const {
     // A stack of one is a plain product to cuBLAS. It has to be a stack, because addmm.dtype of
     // torch 2.10 cannot add to float32.
     const int beta = product.accumulate || bias ? 1 : 0;
-    if (widens) {
+    if (widens && product.a.dtype == DType::bf16 && !has_bfloat16(device_)) {
+      out.baddbmm_(a.to(at::kFloat), b.to(at::kFloat), beta, 1);
+    } else if (widens) {
       at::baddbmm_out(out, out, a, b, at::kFloat, beta, 1);
     } else {
       out.baddbmm_(a, b, beta, 1);

@@ -1,10 +1,13 @@
 """What PyTorch's ONNX exporters change of a module is repaired, or refused with a way out."""
 
+import subprocess
+
 import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from import_client import RefusalError
+from import_client import SERVER, RefusalError
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch_formats import assert_near, check_step, save
 
@@ -56,6 +59,36 @@ def test_merged_dropped_and_transposed_parameters_are_restored(koila, tmp_path, 
     step = check_step(koila, save(module, inputs, "optimised", tmp_path), module, inputs, chunk=2)
     assert trained(step) == set(dict(module.named_parameters()))
     assert "state/norm.running_var" in step.tensors
+
+
+def test_batchnorm_without_weights_does_not_read_its_statistics_for_them(koila, tmp_path, inputs):
+    """The optimiser merges its ones and zeros with the fresh statistics, which then change."""
+    module = Model(lambda self, h: self.norm(h.sin()), norm=nn.BatchNorm1d(3, affine=False))
+    path = save(module, inputs, "optimised", tmp_path)
+    model = onnx.load(path)
+    (norm,) = (node for node in model.graph.node if node.op_type == "BatchNormalization")
+    assert norm.input[1] == norm.input[4]
+    first = check_step(koila, path, module, inputs)
+    batch = tmp_path / "batch.safetensors"
+    save_file(inputs, batch)
+    plan, out = tmp_path / "plan.json", tmp_path / "out.safetensors"
+    for command in (
+        ["koilac", path, "--device", "cpu", "--budget", "64MiB", "-o", plan],
+        ["koila", "run", plan, "--inputs", batch, "--out", out, "--steps", "3"],
+    ):
+        subprocess.run([SERVER.parent / command[0], *command[1:]], check=True)
+    assert_near("loss", load_file(out)["loss"], first.tensors["loss"])
+
+
+def test_a_constant_output_does_not_hide_the_optimiser(koila, tmp_path, inputs):
+    class WithConstant(Model):
+        def forward(self, x):
+            return super().forward(x) | {"zero": torch.scalar_tensor(0.0)}
+
+    module = WithConstant()
+    module.last.load_state_dict(module.first.state_dict())
+    step = check_step(koila, save(module, inputs, "optimised", tmp_path), module, inputs)
+    assert trained(step) == set(dict(module.named_parameters()))
 
 
 def test_a_folded_parameter_is_refused_only_if_it_would_train(koila, tmp_path, inputs):

@@ -184,6 +184,11 @@ TEST_CASE("attention in blocks gives the fused kernels what they demand") {
     check_in_blocks(Case(dice, type, scores, {8, 8}, {Mask::holes, Mask::padding}), 90);
   }
   CHECK(fused_calls.size() == 4);
+
+  // A shift changes no weight, and leaves bfloat16 none of the bias's digits.
+  const Case shifted(dice, at::kBFloat16, {1, 2, 1, 9, 9}, {8, 8}, {Mask::bias});
+  shifted.masks[0].add_(500);
+  check_in_blocks(shifted, 90);
 }
 
 TEST_CASE("attention shows a NaN, and gives NaN or zeros to a query that sees no key") {
