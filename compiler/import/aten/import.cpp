@@ -100,7 +100,7 @@ AtenValue import_wide(const AtenImporter& importer, AtenCall& call) {
     const Expr x = call.tensor(argument.value);
     argument.value = AtenResult(cast(x, accumulator_type(x.dtype()))).value;
   }
-  const AtenValue result = importer.import(wide).value;
+  AtenValue result = importer.import(wide).value;
   call.read = wide.read;
   if (dtype == accumulator_type(dtype)) return result;
   if (is_tensor(result)) return AtenResult(cast(call.tensor(result), dtype)).value;

@@ -20,7 +20,7 @@ DType natural_type(AtenCall& c, const std::vector<AtenValue>& numbers) {
 
 /// A number as a tensor of this type holds it.
 Scalar held_as(AtenCall& c, const AtenValue& number, DType dtype) {
-  const Scalar value = c.scalar(number);
+  Scalar value = c.scalar(number);
   const Size* size = std::get_if<Size>(&value);
   if (size != nullptr && !size->constant()) return value;
   return c.draft.scalar(cast(c.tensor(number), dtype));

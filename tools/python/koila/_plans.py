@@ -5,6 +5,11 @@ import threading
 from typing import Any
 
 import torch
+
+# torch.export would import these in the middle of a capture. Their objects would then lie among its
+# garbage, and keep Python from giving that memory back.
+import torch._inductor.ir
+import torch.export._trace
 from torch.fx.experimental import proxy_tensor
 
 from koila import _core
