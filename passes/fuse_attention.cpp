@@ -297,7 +297,7 @@ std::optional<Expr> fuse(Rewriter& r, const Node& node) {
                   .key = frame(cast(key.x, dtype), false),
                   .value = frame(cast(value.x, dtype), false),
                   .scale = scores->scale * query.scale * key.scale,
-                  .zero_masked = Signature(r.builder().graph(), *softmax).get<bool>("zero_nan")};
+                  .zero_masked = Signature(r.builder().graph(), *softmax).get<bool>("zero_masked")};
   if (!add_masks(fused, *scores, frame)) return std::nullopt;
   const Expr mixed = cast(reshape(attention(fused), result.shape()), result.dtype());
   return node.operands.size() == 3 ? mixed + r.operand(node, 2) : mixed;

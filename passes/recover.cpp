@@ -110,7 +110,8 @@ Better recover_gelu(Rewriter& r, const Node& node) {
   return std::nullopt;
 }
 
-/// where(isnan(softmax(x)), 0, softmax(x))
+/// where(isnan(softmax(x)), 0, softmax(x)), which is how exporters write that a row that is masked
+/// whole gives zeros. Any other NaN then shows, as it does in the module.
 Better recover_safe_softmax(Rewriter& r, const Node& node) {
   const auto test = r.made_by(r.operand(node, 0), "aten::isnan");
   auto rows = r.made_by(r.operand(node, 2), "aten::softmax");
@@ -118,7 +119,7 @@ Better recover_safe_softmax(Rewriter& r, const Node& node) {
       r.number(r.operand(node, 1)) != 0) {
     return std::nullopt;
   }
-  rows->attributes["zero_nan"] = true;
+  rows->attributes["zero_masked"] = true;
   return r.builder()[r.builder().clone(*rows, rows->operands)[0]];
 }
 

@@ -38,7 +38,7 @@ Gradients softmax_gradient(const Backward& b) {
 
 void define_softmax(OperatorTable& table) {
   define(table,
-         {.name = "aten::softmax",  // zero_nan: a row that is masked whole gives zeros
+         {.name = "aten::softmax",  // zero_masked: a row that is masked whole gives zeros
           .types =
               [](const Typing& s) {
                 s.operands(1, 1);
@@ -53,10 +53,10 @@ void define_softmax(OperatorTable& table) {
               [](Lowering& l) {
                 const auto [x, order] = contiguous_rows(l);
                 l.call("koila::softmax",
-                       {as_rows(l, l.result(0, order)), x, l.get<bool>("zero_nan")});
+                       {as_rows(l, l.result(0, order)), x, l.get<bool>("zero_masked")});
               },
           .overwrites = true,
-          .samples = {{{f32({3, 4, 5})}, {{"dim", Size(1)}, {"zero_nan", false}}}}});
+          .samples = {{{f32({3, 4, 5})}, {{"dim", Size(1)}, {"zero_masked", false}}}}});
 }
 
 void define_cumsum(OperatorTable& table) {
@@ -165,7 +165,7 @@ void define_rows(OperatorTable& table) {
 
 Expr softmax(Expr x, int dim) {
   return x.builder->node("aten::softmax", {x},
-                         {{"dim", Size(wrap_dim(dim, x.rank()))}, {"zero_nan", false}});
+                         {{"dim", Size(wrap_dim(dim, x.rank()))}, {"zero_masked", false}});
 }
 
 Expr cumsum(Expr x, int dim) {

@@ -35,7 +35,7 @@ Expr attention_weights(Expr query, Expr key, const AttentionOptions& options) {
   }
   if (options.mask) scores = scores + additive(*options.mask);
   return cast(builder.node("aten::softmax", {scores},
-                           {{"dim", Size(scores.rank() - 1)}, {"zero_nan", true}}),
+                           {{"dim", Size(scores.rank() - 1)}, {"zero_masked", true}}),
               given);
 }
 

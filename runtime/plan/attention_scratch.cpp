@@ -23,7 +23,7 @@ Size tiled_bytes(const AttentionSizes& sizes) {
                    ((sizes.backward ? 2 : 1) * rows * (columns + sizes.key_width + widths + 1)) +
                    16;
   const Size work = min(product(scores), 1 << 30) * widths;
-  const Size bytes = 4 * own * min(threads_symbol(), max(floor_div(work, kProductGrain), 1));
+  Size bytes = 4 * own * min(threads_symbol(), max(floor_div(work, kProductGrain), 1));
   if (sizes.dtype == DType::f32) return bytes;
   // Each 16-bit operand and result gets a float32 copy.
   const Size all_rows = scores[0] * scores[1] * ((scores[2] * scores[3]) + scores[4]);

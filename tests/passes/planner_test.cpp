@@ -83,7 +83,7 @@ TEST_CASE("the batch survives as a major or a minor factor of a merged dimension
 TEST_CASE("a view adds no bytes, and a pointwise result takes its operand's place") {
   const Graph graph = model(
       "%r = aten::reshape(%h) {shape=[4*N, 256]}  %e = aten::exp(%r)  %y = aten::softmax(%e) "
-      "{dim=1, zero_nan=false}");
+      "{dim=1, zero_masked=false}");
   const Plan plan = plan_of(graph, {.objective = {.inference = true}, .unchunked = true});
   const Schedule& schedule = plan.main.schedules[0];
   CHECK(calls_of(schedule.body) == "matmul map softmax map map");
@@ -159,9 +159,9 @@ TEST_CASE("a batch of one keeps activations in the room of gradients that are st
   std::string text = R"(dim N = 1  %y0 = input "x" : f32[N, 1, 512] batch_axis 0
     %g = input "g" : f32[512, 1]  %h0 = aten::mul(%y0, %g))";
   for (int i = 0; i < 8; ++i) {
-    text +=
-        concat(" %w", i, " = parameter \"w", i, "\" : f32[1, 512, 512] %m", i, " = aten::matmul(%h",
-               i, ", %w", i, ") %h", i + 1, " = aten::softmax(%m", i, ") {dim=1, zero_nan=false}");
+    text += concat(" %w", i, " = parameter \"w", i, "\" : f32[1, 512, 512] %m", i,
+                   " = aten::matmul(%h", i, ", %w", i, ") %h", i + 1, " = aten::softmax(%m", i,
+                   ") {dim=1, zero_masked=false}");
   }
   const Graph graph =
       parse_graph(text + R"( %e = aten::sin(%h8)  %s = aten::sum(%e) {dims=[0, 1, 2]}
@@ -179,7 +179,7 @@ TEST_CASE("where one sample is too large, sweeps nest") {
     %x = input "x" : f32[N, 1024, 8] batch_axis 0
     %t = aten::permute(%x) {dims=[0, 2, 1]}
     %scores = aten::matmul(%x, %t)
-    %p = aten::softmax(%scores) {dim=2, zero_nan=false}
+    %p = aten::softmax(%scores) {dim=2, zero_masked=false}
     %q = aten::mul(%p, %p)
     %y = aten::matmul(%q, %x)
     output "y" = %y)");

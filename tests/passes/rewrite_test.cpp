@@ -61,10 +61,10 @@ TEST_CASE("recover joins a bias to a product that nothing else reads") {
 
 TEST_CASE("recover finds a softmax whose masked rows are zeros") {
   const Graph graph = recover(with_x(number("zero", "0.0") +
-                                     "%p = aten::softmax(%x) {dim=1, zero_nan=false}"
+                                     "%p = aten::softmax(%x) {dim=1, zero_masked=false}"
                                      "%n = aten::isnan(%p) %y = aten::where(%n, %zero, %p)"));
   CHECK(work_of(graph) == "softmax");
-  CHECK(count_of(to_text(graph), "zero_nan=true") == 1);
+  CHECK(count_of(to_text(graph), "zero_masked=true") == 1);
 }
 
 }  // namespace

@@ -85,7 +85,7 @@ R soft(AtenCall& c) {
   const Expr x = cast(c.x(), c.flag("half_to_float") ? DType::f32 : c.dtype(c.x().dtype()));
   if (c.op.ends_with("log_softmax")) return log_softmax(x, c.dim());
   if (c.op != "_safe_softmax") return softmax(x, c.dim());
-  return c.draft.node("aten::softmax", {x}, {{"dim", Size(c.dim())}, {"zero_nan", true}});
+  return c.draft.node("aten::softmax", {x}, {{"dim", Size(c.dim())}, {"zero_masked", true}});
 }
 
 }  // namespace

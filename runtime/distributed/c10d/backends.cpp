@@ -64,7 +64,7 @@ Store open_store(const Rendezvous& rendezvous) {
 /// answering until each rank has confirmed.
 std::string agree_on_start(c10d::Store& store, const Rendezvous& rendezvous) {
   using Clock = std::chrono::steady_clock;
-  const std::string ticket = concat(store.add("koila/tickets", 1));
+  std::string ticket = concat(store.add("koila/tickets", 1));
   const auto asking = [](int rank) { return concat("koila/asks/", rank); };
   const auto answer = [](const std::string& asked) { return "koila/answers/" + asked; };
   const auto confirming = [](const std::string& start, int rank) {

@@ -28,10 +28,10 @@ Array array_of(const at::Tensor& tensor);
 std::vector<Limit> limits_of(const std::vector<std::pair<at::Tensor, at::Tensor>>& on_host);
 
 /// `capability` is as in Conditions. A query that sees no key gets zeros.
-void forward_in_blocks(const Tensors& tensors, int capability);
+void forward_in_blocks(const Tensors& all, int capability);
 
 /// Adds to those of the gradients that are defined.
-void backward_in_blocks(const Tensors& tensors, const at::Tensor& out_gradient,
+void backward_in_blocks(const Tensors& all, const at::Tensor& out_gradient,
                         const Gradients& gradients, int capability);
 
 Partial partial_of(const at::Tensor& out, const at::Tensor& statistics);

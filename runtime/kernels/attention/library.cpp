@@ -38,7 +38,7 @@ class Call {
   [[nodiscard]] at::ScalarType wide() const { return at::toOpMathType(all_.query.scalar_type()); }
   [[nodiscard]] bool is_empty() const { return all_.query.numel() == 0 || all_.key.numel() == 0; }
 
-  const Tensor& check(const Tensor& x, const Ints& shape, at::ScalarType type) const {
+  Tensor check(const Tensor& x, const Ints& shape, at::ScalarType type) const {
     require(x.sizes() == at::IntArrayRef(shape) && x.scalar_type() == type &&
                 x.device() == all_.query.device() &&
                 (x.size(4) <= 1 || x.stride(4) == 1 || x.numel() == 0),
