@@ -4,23 +4,23 @@
 
 #include "compiler/ir/verify.h"
 #include "compiler/ops/custom_gradient.h"
-#include "passes/borders.h"
-#include "passes/differentiate.h"
-#include "passes/distribute.h"
-#include "passes/fuse_attention.h"
-#include "passes/pin.h"
-#include "passes/planner/program.h"
-#include "passes/precision.h"
-#include "passes/ranks/assignment.h"
-#include "passes/ranks/share.h"
-#include "passes/ranks/stage_plans.h"
-#include "passes/recover.h"
-#include "passes/rewriter.h"
-#include "passes/simplify.h"
-#include "runtime/plan/fail.h"
-#include "runtime/plan/placement.h"
-#include "runtime/plan/simulate.h"
+#include "passes/partition/assignment.h"
+#include "passes/partition/spmd_partition.h"
+#include "passes/partition/stage_plans.h"
+#include "passes/schedule/program.h"
+#include "passes/transform/borders.h"
+#include "passes/transform/differentiate.h"
+#include "passes/transform/fuse_attention.h"
+#include "passes/transform/pattern_fusion.h"
+#include "passes/transform/pin.h"
+#include "passes/transform/precision.h"
+#include "passes/transform/rewriter.h"
+#include "passes/transform/simplify.h"
+#include "passes/transform/split_accumulation.h"
+#include "runtime/cost/placement.h"
+#include "runtime/cost/simulate.h"
 #include "runtime/plan/verify_plan.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -41,7 +41,7 @@ const std::vector<Pass>& passes() {
       {"objective", [](Graph graph, const PlanOptions& options,
                        bool) { return choose_outputs(std::move(graph), options.objective); }},
       {"simplify", optional_pass<simplify>},
-      {"recover", optional_pass<recover>},
+      {"recover", optional_pass<pattern_fusion>},
       {"borders",
        [](Graph graph, const PlanOptions&, bool) { return expose_borders(std::move(graph)); }},
       {"precision",
@@ -59,11 +59,11 @@ const std::vector<Pass>& passes() {
        }},
       {"simplify-step", optional_pass<simplify>},
       {"distribute",
-       [](Graph graph, const PlanOptions&, bool) { return distribute(std::move(graph)); }},
+       [](Graph graph, const PlanOptions&, bool) { return split_accumulation(std::move(graph)); }},
       {"pin", [](Graph graph, const PlanOptions&, bool) { return pin(std::move(graph)); }},
       {"share",
        [](Graph graph, const PlanOptions& options, bool) {
-         if (options.ranks > 0) graph = share_batch(std::move(graph), options.ranks);
+         if (options.ranks > 0) graph = spmd_partition(std::move(graph), options.ranks);
          return graph;
        }},
   };

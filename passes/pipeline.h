@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "compiler/ir/graph.h"
-#include "passes/objective.h"
+#include "passes/transform/objective.h"
 
 namespace koila {
 

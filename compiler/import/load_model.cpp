@@ -2,8 +2,8 @@
 
 #include "compiler/import/torch/exported.h"
 #include "compiler/import/torch/script.h"
-#include "runtime/files/mapped_file.h"
-#include "runtime/plan/fail.h"
+#include "runtime/io/mapped_file.h"
+#include "runtime/support/fail.h"
 
 #ifndef KOILA_WITHOUT_ONNX
 #include "compiler/import/onnx/import.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "compiler/ops/operator.h"
-#include "runtime/plan/fail.h"
+#include "compiler/ir/operator.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

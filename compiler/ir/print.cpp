@@ -3,10 +3,10 @@
 #include <sstream>
 #include <utility>
 
+#include "compiler/ir/operator.h"
 #include "compiler/ir/text.h"
-#include "compiler/ops/operator.h"
-#include "runtime/plan/fail.h"
 #include "runtime/plan/role.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

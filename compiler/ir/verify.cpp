@@ -1,7 +1,7 @@
 #include "compiler/ir/verify.h"
 
-#include "compiler/ops/operator.h"
-#include "runtime/plan/fail.h"
+#include "compiler/ir/operator.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 

@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "compiler/ops/math.h"
-#include "runtime/plan/attention_scratch.h"
+#include "runtime/cost/attention_scratch.h"
 
 namespace koila {
 namespace {

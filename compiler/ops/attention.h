@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "compiler/ops/operator.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 

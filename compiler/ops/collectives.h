@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "compiler/ops/operator.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 

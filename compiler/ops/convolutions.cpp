@@ -3,7 +3,7 @@
 
 #include "compiler/ops/families.h"
 #include "compiler/ops/window.h"
-#include "runtime/plan/scratch.h"
+#include "runtime/cost/scratch.h"
 
 namespace koila {
 namespace {

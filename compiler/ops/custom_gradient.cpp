@@ -3,7 +3,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "compiler/ops/operator.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/ops/operator.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 

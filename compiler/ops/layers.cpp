@@ -1,7 +1,7 @@
 #include "compiler/ops/layers.h"
 
+#include "compiler/ir/operator.h"
 #include "compiler/ops/custom_gradient.h"
-#include "compiler/ops/operator.h"
 
 namespace koila {
 namespace {

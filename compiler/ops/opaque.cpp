@@ -103,14 +103,14 @@ Factors gradient_factors(const Signature& s) {
 
 /// Operands whose gradients one call makes. The planner merges one partial result for each node,
 /// so gradients that are summed over all splits are joined into one.
-struct Group {
+struct GradientGroup {
   Ints wanted;
   bool joined = false;
 };
 
-std::vector<Group> groups_of(const Signature& s) {
+std::vector<GradientGroup> groups_of(const Signature& s) {
   const std::vector<Ints> splits = splits_of(s);
-  std::vector<Group> groups{{}, {.joined = true}};
+  std::vector<GradientGroup> groups{{}, {.joined = true}};
   for (std::int64_t i = 0; i < static_cast<std::int64_t>(s.arity()); ++i) {
     if (!is_floating(s.in(i).dtype) || s.get<std::string>("trains")[i] == '-') continue;
     const auto sliced = std::ranges::count_if(splits, [&](const Ints& in) { return in[i] >= 0; });
@@ -125,7 +125,7 @@ std::vector<Group> groups_of(const Signature& s) {
       groups.push_back({{i}});
     }
   }
-  std::erase_if(groups, [](const Group& group) { return group.wanted.empty(); });
+  std::erase_if(groups, [](const GradientGroup& group) { return group.wanted.empty(); });
   return groups;
 }
 

@@ -14,7 +14,7 @@
 //                        undefined, and else 0
 //   forward, backward    [slope, base]: the scratch is slope * growing_bytes + base
 
-#include "compiler/ops/signature.h"
+#include "compiler/ir/signature.h"
 
 namespace koila {
 

@@ -4,7 +4,7 @@
 #include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
-#include "runtime/plan/arithmetic.h"
+#include "runtime/kernels/arithmetic.h"
 
 namespace koila {
 namespace {

@@ -3,7 +3,7 @@
 #include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
-#include "runtime/plan/scratch.h"
+#include "runtime/cost/scratch.h"
 
 namespace koila {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 // Scaled dot-product attention, spelled out. This is the decomposition of koila::attention, and
-// passes/fuse_attention.h puts that operator in its place wherever a kernel can run it.
+// passes/transform/fuse_attention.h puts that operator in its place wherever a kernel can run it.
 
 #include <optional>
 

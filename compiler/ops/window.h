@@ -2,8 +2,8 @@
 
 // What convolutions and pooling share.
 
+#include "compiler/ir/operator.h"
 #include "compiler/ops/math.h"
-#include "compiler/ops/operator.h"
 
 namespace koila {
 

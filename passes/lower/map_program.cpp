@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/plan/scratch.h"
+#include "runtime/cost/scratch.h"
 
 namespace koila {
 namespace {

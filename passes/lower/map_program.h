@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "compiler/ops/layout.h"
+#include "compiler/ir/layout.h"
 #include "runtime/plan/pointwise.h"
 
 namespace koila {

@@ -3,7 +3,7 @@
 #include <functional>
 #include <set>
 
-#include "compiler/ops/operator.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 

@@ -1,8 +1,8 @@
 #include "runtime/distributed/rank_plan.h"
 
-#include "runtime/budget/budget.h"
-#include "runtime/plan/fail.h"
 #include "runtime/plan/ranks.h"
+#include "runtime/support/budget.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -23,11 +23,12 @@ PlanFile read_rank_plan(const std::filesystem::path& path, const Group& group,
       number && number->stage == 0 && number->stages == group.size() && group.rank() > 0) {
     file = read_plan(stage_path(path, group.rank()));
   }
-  const auto& seat = group.seat();
-  if (seat && file.plan.device == "cuda") file.plan.device = concat("cuda:", seat->rank);
+  const auto& local_rank = group.local_rank();
+  if (local_rank && file.plan.device == "cuda")
+    file.plan.device = concat("cuda:", local_rank->rank);
   const std::string& budget = options.budget.empty() ? file.plan.budget : options.budget;
-  if (seat && file.plan.device == "cpu" && !options.shared_budget && !budget.empty()) {
-    options.budget = divided(budget, seat->size);
+  if (local_rank && file.plan.device == "cpu" && !options.shared_budget && !budget.empty()) {
+    options.budget = divided(budget, local_rank->size);
   }
   return file;
 }

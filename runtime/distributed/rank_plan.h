@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "koila/runner.h"
-#include "runtime/distributed/group.h"
+#include "runtime/collectives/group.h"
 #include "runtime/plan/plan_file.h"
 
 namespace koila {

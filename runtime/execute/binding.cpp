@@ -4,7 +4,7 @@
 #include <optional>
 #include <set>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

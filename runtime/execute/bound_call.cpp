@@ -11,9 +11,9 @@
 
 #include "runtime/execute/aten_gradient.h"
 #include "runtime/execute/frame.h"
-#include "runtime/execute/tensor_types.h"
-#include "runtime/plan/fail.h"
+#include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/purity.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 
@@ -10,11 +10,11 @@ Entry::Entry(const Plan& plan, const Program& program, c10::Device device,
              std::int64_t standing_bytes)
     : program_(&program),
       device_(device),
-      chooser_(plan, program, device.is_cuda(), standing_bytes),
-      routines_(program.schedules.size()) {
-  // A routine is large and most are never chosen, so these are not kept.
+      schedule_cache_(plan, program, device.is_cuda(), standing_bytes),
+      executables_(program.schedules.size()) {
+  // An executable is large and most are never chosen, so these are not kept.
   for (const Schedule& schedule : program.schedules) {
-    const bool pauses = Routine(program, schedule, device).pauses();
+    const bool pauses = Executable(program, schedule, device).pauses();
     if (&schedule != &program.schedules.front() && pauses != pauses_) {
       fail("only some of the plan's schedules have a backward entry");
     }
@@ -34,13 +34,13 @@ std::vector<BufferId> Entry::ids(Role role) const {
   return ids;
 }
 
-const Routine& Entry::routine(std::size_t schedule) {
+const Executable& Entry::executable(std::size_t schedule) {
   const std::scoped_lock lock(mutex_);
-  std::unique_ptr<Routine>& routine = routines_.at(schedule);
-  if (!routine) {
-    routine = std::make_unique<Routine>(*program_, program_->schedules[schedule], device_);
+  std::unique_ptr<Executable>& executable = executables_.at(schedule);
+  if (!executable) {
+    executable = std::make_unique<Executable>(*program_, program_->schedules[schedule], device_);
   }
-  return *routine;
+  return *executable;
 }
 
 bool Entry::differentiates() const {

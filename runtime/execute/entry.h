@@ -4,8 +4,8 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/execute/chooser.h"
-#include "runtime/execute/routine.h"
+#include "runtime/execute/executable.h"
+#include "runtime/execute/schedule_cache.h"
 
 namespace koila {
 
@@ -18,8 +18,8 @@ class Entry {
   [[nodiscard]] const Program& program() const { return *program_; }
   [[nodiscard]] const Buffer& buffer(BufferId id) const;
   [[nodiscard]] std::vector<BufferId> ids(Role role) const;
-  [[nodiscard]] Chooser& chooser() { return chooser_; }
-  const Routine& routine(std::size_t schedule);
+  [[nodiscard]] ScheduleCache& schedule_cache() { return schedule_cache_; }
+  const Executable& executable(std::size_t schedule);
 
   /// The loss is the caller's.
   [[nodiscard]] bool pauses() const { return pauses_; }
@@ -32,10 +32,10 @@ class Entry {
  private:
   const Program* program_;
   c10::Device device_;
-  Chooser chooser_;
+  ScheduleCache schedule_cache_;
   bool pauses_ = false;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Routine>> routines_;  // by schedule; null until one is chosen
+  std::vector<std::unique_ptr<Executable>> executables_;  // by schedule; null until one is chosen
 };
 
 }  // namespace koila

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/execute/tensor_types.h"
-#include "runtime/plan/fail.h"
+#include "runtime/kernels/tensor_types.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -28,31 +28,31 @@ at::Tensor narrowed(const at::Tensor& sums, at::ScalarType type) {
 Execution::Execution(const Request& request, const Choice& choice, Pool& pool,
                      std::shared_ptr<Account> account)
     : entry_(request.entry),
-      routine_(&entry_->routine(choice.schedule)),
+      executable_(&entry_->executable(choice.schedule)),
       choice_(choice),
       folders_(request.folders),
       pool_(&pool),
       account_(std::move(account)),
       frame_(entry_->program(), entry_->program().schedules.at(choice.schedule),
-             entry_->chooser().bindings(request.key), pool) {}
+             entry_->schedule_cache().bindings(request.key), pool) {}
 
 void Execution::give(BufferId id, const at::Tensor& tensor) {
-  if (is_spilled(entry_->buffer(id), choice_.streams)) {
-    frame_.lend(id, tensor, tensor.is_cpu());
+  if (is_spilled(entry_->buffer(id), choice_.streaming)) {
+    frame_.alias(id, tensor, tensor.is_cpu());
   } else if (tensor.device() == pool_->device() && is_plain(tensor)) {
     const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
-    lent_.emplace_back(account_, charged_bytes(bytes, tensor.is_cuda()));
-    frame_.lend(id, tensor);
+    aliased_.emplace_back(account_, charged_bytes(bytes, tensor.is_cuda()));
+    frame_.alias(id, tensor);
   } else {
     frame_.allocate(id);
     frame_.tensor(id).copy_(tensor);
   }
 }
 
-void Execution::run(void (Routine::*part)(Run&) const, Profile* profile) {
-  Stager stager(frame_, *pool_, folders_, choice_.streams);
-  Run run{frame_, stager, choice_.chunks, *pool_, account_->ledger(), profile};
-  (routine_->*part)(run);
+void Execution::run(void (Executable::*part)(RunState&) const, Profile* profile) {
+  SpillManager spill_manager(frame_, *pool_, folders_, choice_.streaming);
+  RunState run{frame_, spill_manager, choice_.chunks, *pool_, account_->ledger(), profile};
+  (executable_->*part)(run);
   pool_->synchronize();
   chunks_ += run.iterations;
 }
@@ -72,12 +72,12 @@ void Execution::run_forward(const Request& request, const Weights& weights, Prof
       frame_.tensor(id)[0].fill_(static_cast<std::int64_t>(request.random.seed));
       frame_.tensor(id)[1].fill_(request.random.step);
     } else if (buffer.role == Role::state && request.earlier_state.contains(buffer.name)) {
-      frame_.lend(id, request.earlier_state.at(buffer.name));
+      frame_.alias(id, request.earlier_state.at(buffer.name));
     } else if (is_weight(buffer.role)) {
-      frame_.lend(id, weights.checked(buffer), buffer.spilled);
+      frame_.alias(id, weights.checked(buffer), buffer.spilled);
     }
   }
-  run(&Routine::run_forward, profile);
+  run(&Executable::run_forward, profile);
 }
 
 void Execution::run_backward(const NamedTensors& output_gradients, Profile* profile) {
@@ -90,7 +90,7 @@ void Execution::run_backward(const NamedTensors& output_gradients, Profile* prof
       frame_.tensor(id).zero_();
     }
   }
-  run(&Routine::run_backward, profile);
+  run(&Executable::run_backward, profile);
 }
 
 NamedTensors Execution::tensors(Role role) const {
@@ -99,8 +99,8 @@ NamedTensors Execution::tensors(Role role) const {
   return tensors;
 }
 
-Gradients Execution::take_gradients(const Weights& weights, const at::Tensor& scale) {
-  Gradients gradients{tensors(Role::gradient), tensors(Role::input_gradient)};
+StepGradients Execution::take_gradients(const Weights& weights, const at::Tensor& scale) {
+  StepGradients gradients{tensors(Role::gradient), tensors(Role::input_gradient)};
   if (scale.defined()) {
     for (const auto& [name, gradient] : gradients.parameters) gradient.mul_(scale);
     for (const auto& [name, gradient] : gradients.inputs) gradient.mul_(scale);

@@ -11,21 +11,21 @@
 
 namespace koila {
 
-class Team;
+class StepCoordinator;
 
 /// All that decides a call's result, besides the weights.
 struct Request {
   Entry* entry = nullptr;
-  Chooser::Key key;
+  ScheduleCache::Key key;
   NamedTensors inputs;
   RandomState random;
   NamedTensors earlier_state;  // in place of the runner's, when a forward call is run again
   Folders folders;
-  Team* team = nullptr;   // where other ranks take the step too
+  StepCoordinator* coordinator = nullptr;  // where other ranks take the step too
   double loss_scale = 1;  // the gradient that a plan in float16 starts its backward part from
 };
 
-struct Gradients {
+struct StepGradients {
   NamedTensors parameters;  // in the parameters' own types
   NamedTensors inputs;
 };
@@ -44,28 +44,28 @@ class Execution {
   void run_forward(const Request& request, const Weights& weights, Profile* profile);
   /// An output that has no gradient here gets zeros.
   void run_backward(const NamedTensors& output_gradients, Profile* profile);
-  [[nodiscard]] bool backward_uses(BufferId id) const { return routine_->backward_uses(id); }
+  [[nodiscard]] bool backward_uses(BufferId id) const { return executable_->backward_uses(id); }
 
   /// The buffers of one role, by name.
   [[nodiscard]] NamedTensors tensors(Role role) const;
   /// Multiplied by `scale`, if that is defined. Call it once.
-  Gradients take_gradients(const Weights& weights, const at::Tensor& scale);
+  StepGradients take_gradients(const Weights& weights, const at::Tensor& scale);
   /// The loss and the outputs, which the budget then stops counting.
   StepResult hand_over_results();
   /// Makes the rest of the run read `tensor` in the buffer's place.
-  void replace(BufferId id, const at::Tensor& tensor) { frame_.lend(id, tensor); }
+  void replace(BufferId id, const at::Tensor& tensor) { frame_.alias(id, tensor); }
 
  private:
   void give(BufferId id, const at::Tensor& tensor);
-  void run(void (Routine::*part)(Run&) const, Profile* profile);
+  void run(void (Executable::*part)(RunState&) const, Profile* profile);
 
   Entry* entry_;
-  const Routine* routine_;
+  const Executable* executable_;
   Choice choice_;
   Folders folders_;
   Pool* pool_;
   std::shared_ptr<Account> account_;
-  std::vector<Charge> lent_;  // for the caller's tensors that are read where they are
+  std::vector<Charge> aliased_;  // for the caller's tensors that are read where they are
   Frame frame_;
   std::int64_t chunks_ = 0;
 };

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/execute/tensor_types.h"
-#include "runtime/plan/fail.h"
+#include "runtime/kernels/tensor_types.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -107,7 +107,7 @@ void Frame::stage(const View& view, const c10::Storage& block, std::int64_t plac
       &view, tensor_in(block, key_, type, offset, values_of(view.shape, bindings_), strides));
 }
 
-void Frame::lend(BufferId id, const at::Tensor& tensor, bool spilled) {
+void Frame::alias(BufferId id, const at::Tensor& tensor, bool spilled) {
   slot(id) = {tensor.storage(), tensor.dtype(), tensor.storage_offset(), tensor.numel(), spilled};
 }
 

@@ -26,7 +26,7 @@ class Frame {
   void allocate(BufferId id);
   void release(BufferId id) { slot(id) = {}; }
   /// Shares the memory of a contiguous tensor that has the buffer's type.
-  void lend(BufferId id, const at::Tensor& tensor, bool spilled = false);
+  void alias(BufferId id, const at::Tensor& tensor, bool spilled = false);
   /// Makes what a call returned the contents of `view`, without a copy where it can.
   void adopt(const View& view, const at::Tensor& result);
 

@@ -8,9 +8,9 @@
 #include <sstream>
 #include <unordered_map>
 
-#include "runtime/budget/bytes_text.h"
-#include "runtime/plan/fail.h"
-#include "runtime/plan/printable.h"
+#include "runtime/support/bytes_text.h"
+#include "runtime/support/fail.h"
+#include "runtime/support/printable.h"
 
 namespace koila {
 namespace {

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/distributed/group.h"
+#include "runtime/collectives/group.h"
 #include "runtime/memory/host_storage.h"
-#include "runtime/plan/fail.h"
 #include "runtime/plan/plan.h"
 #include "runtime/plan/provenance.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "runtime/plan/fail.h"
 #include "runtime/plan/unused_outputs.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -38,7 +38,7 @@ NamedTensors with_unused_flags(const Entry& entry, NamedTensors output_gradients
 }
 
 void drop_unreached(const Entry& entry, const NamedTensors& output_gradients,
-                    Gradients& gradients) {
+                    StepGradients& gradients) {
   const auto used = [&](const std::string& output) { return is_used(output_gradients, output); };
   for (const Buffer& buffer : entry.program().buffers) {
     if (buffer.role != Role::gradient && buffer.role != Role::input_gradient) continue;

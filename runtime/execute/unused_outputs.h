@@ -8,6 +8,7 @@ namespace koila {
 NamedTensors with_unused_flags(const Entry& entry, NamedTensors output_gradients);
 
 /// Makes undefined each gradient that none of these reaches, as autograd leaves it.
-void drop_unreached(const Entry& entry, const NamedTensors& output_gradients, Gradients& gradients);
+void drop_unreached(const Entry& entry, const NamedTensors& output_gradients,
+                    StepGradients& gradients);
 
 }  // namespace koila

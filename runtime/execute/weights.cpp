@@ -5,12 +5,12 @@
 
 #include <algorithm>
 
-#include "runtime/budget/bytes_text.h"
+#include "runtime/cost/simulate.h"
 #include "runtime/execute/bound_call.h"
-#include "runtime/execute/stager.h"
-#include "runtime/execute/tensor_types.h"
-#include "runtime/plan/fail.h"
-#include "runtime/plan/simulate.h"
+#include "runtime/execute/spill_manager.h"
+#include "runtime/kernels/tensor_types.h"
+#include "runtime/support/bytes_text.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -18,7 +18,7 @@ using WeightSource = std::function<void(const Buffer& buffer, const at::Tensor& 
 class Weights {
  public:
   /// `reserved_bytes` is charged too. Throws BudgetError if all this does not fit. A weight that
-  /// `borrowed` names is that very tensor, which its lender has charged.
+  /// `borrowed` names is that very tensor, which its owner has charged.
   Weights(const Plan& plan, const WeightSource& source, BudgetState& budget,
           std::int64_t reserved_bytes, NamedTensors borrowed = {});
 

@@ -8,7 +8,7 @@ namespace koila {
 namespace {
 
 /// True if the dimensions, from the innermost to the outermost, leave no gaps.
-bool is_dense_in_order(const Array& array, const Dims& order) {
+bool is_dense_in_order(const Array& array, const DimVector& order) {
   std::int64_t expected = 1;
   for (const std::int64_t dim : order) {
     if (array.sizes[dim] != 1 && array.strides[dim] != expected) {
@@ -21,7 +21,7 @@ bool is_dense_in_order(const Array& array, const Dims& order) {
 
 }  // namespace
 
-Array contiguous_array(void* data, DType dtype, const Dims& sizes) {
+Array contiguous_array(void* data, DType dtype, const DimVector& sizes) {
   Array array{.data = data, .dtype = dtype, .sizes = sizes, .strides = sizes};
   std::int64_t stride = 1;
   for (std::size_t dim = sizes.size(); dim-- > 0;) {
@@ -58,7 +58,7 @@ Array transposed(Array array) {
 }
 
 bool is_contiguous(const Array& array) {
-  Dims order;
+  DimVector order;
   for (auto dim = std::ssize(array.sizes); dim-- > 0;) {
     order.push_back(dim);
   }
@@ -69,7 +69,7 @@ bool is_channels_last(const Array& array) {
   if (array.sizes.size() < 2) {
     return false;
   }
-  Dims order{1};
+  DimVector order{1};
   for (auto dim = std::ssize(array.sizes); dim-- > 2;) {
     order.push_back(dim);
   }

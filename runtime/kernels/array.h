@@ -7,22 +7,22 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/plan/dtype.h"
-#include "runtime/plan/fail.h"
+#include "runtime/shape/dtype.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 
-using Dims = c10::SmallVector<std::int64_t, 6>;
+using DimVector = c10::SmallVector<std::int64_t, 6>;
 
 /// A tensor as the kernels see it. It owns nothing, and its strides count elements.
 struct Array {
   void* data = nullptr;
   DType dtype = DType::f32;
-  Dims sizes;
-  Dims strides;
+  DimVector sizes;
+  DimVector strides;
 };
 
-Array contiguous_array(void* data, DType dtype, const Dims& sizes);
+Array contiguous_array(void* data, DType dtype, const DimVector& sizes);
 std::int64_t element_count(std::span<const std::int64_t> sizes);
 /// The address of the element at this offset.
 void* advance(void* data, DType dtype, std::int64_t offset);

@@ -8,6 +8,7 @@
 #include <optional>
 #include <variant>
 
+#include "runtime/cost/scratch.h"
 #include "runtime/kernels/array.h"
 #include "runtime/kernels/index_grids.h"
 #include "runtime/kernels/map_pass.h"
@@ -15,7 +16,6 @@
 #include "runtime/kernels/ranking.h"
 #include "runtime/kernels/row_work.h"
 #include "runtime/kernels/window_grids.h"
-#include "runtime/plan/scratch.h"
 
 namespace koila {
 
@@ -50,7 +50,7 @@ struct Convolution {
   Array weight;
   Array y;
   std::optional<Array> bias;
-  Window window;
+  SlidingWindow window;
   std::int64_t groups = 1;
   bool accumulate = false;
 };

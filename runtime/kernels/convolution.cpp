@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
+#include "runtime/cost/scratch_limits.h"
 #include "runtime/kernels/kernels.h"
 #include "runtime/kernels/map.h"
-#include "runtime/plan/scratch_limits.h"
 
 namespace koila {
 namespace {
@@ -21,7 +21,7 @@ void check(const Convolution& conv) {
           conv.groups, " groups");
   require(is_contiguous(weight), "conv needs a contiguous weight");
   if (conv.bias) {
-    require(conv.bias->sizes == Dims{weight.sizes[0]} && conv.bias->dtype == weight.dtype &&
+    require(conv.bias->sizes == DimVector{weight.sizes[0]} && conv.bias->dtype == weight.dtype &&
                 is_contiguous(*conv.bias),
             "conv cannot add the bias ", *conv.bias, " to ", conv.y);
   }
@@ -67,7 +67,7 @@ void multiply(const Backend& backend, const Convolution& conv, const Array& patc
 
 void fold(const Backend& backend, const Sliding& sliding, std::int64_t first, std::int64_t count) {
   // Whole slabs of the first axis are a simple cover of what these outputs read.
-  const Window& window = sliding.window;
+  const SlidingWindow& window = sliding.window;
   const WindowAxis& axis = window.axes[0];
   const auto slab_at = [&](std::int64_t output, std::int64_t reach) {
     const std::int64_t slab = ((output % window.out) / (window.out / axis.out) * axis.stride);

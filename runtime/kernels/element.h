@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "runtime/plan/arithmetic.h"
-#include "runtime/plan/dtype.h"
+#include "runtime/kernels/arithmetic.h"
+#include "runtime/shape/dtype.h"
 
 namespace koila {
 

@@ -1,6 +1,6 @@
 #include "runtime/kernels/fault.h"
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 

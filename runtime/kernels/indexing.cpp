@@ -19,7 +19,7 @@ void launch(const Backend& backend, Kernel kernel, const Array& dense, const Arr
   if (element_count(dense.sizes) == 0) {
     return;
   }
-  Dims others = dense.sizes;
+  DimVector others = dense.sizes;
   others[dim] = 1;
   const std::array arrays{&dense, &table, &index};
   Loops loops = loops_over(others, arrays);
@@ -53,13 +53,13 @@ void launch_taps(const Backend& backend, std::string_view name, const Array& den
                        is_floating(dense.dtype) && is_contiguous(*weight)
                  : index.sizes[1] == 1,
           name, " needs one tap, or a contiguous ", dense.dtype, " weight for each of ", index);
-  Dims expected = table.sizes;
+  DimVector expected = table.sizes;
   expected[dim] = index.sizes[0];
   require(dense.sizes == expected, name, ": ", dense, " is not ", table, " indexed by ", index);
   Array broadcast{.data = index.data,
                   .dtype = DType::i64,
                   .sizes = dense.sizes,
-                  .strides = Dims(expected.size(), 0)};
+                  .strides = DimVector(expected.size(), 0)};
   broadcast.strides[dim] = index.sizes[1];
   Kernel kernel;
   kernel.taps = index.sizes[1];

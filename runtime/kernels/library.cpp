@@ -7,9 +7,9 @@
 #include <atomic>
 #include <optional>
 
-#include "runtime/execute/tensor_types.h"
 #include "runtime/kernels/kernels.h"
 #include "runtime/kernels/map.h"
+#include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/machine.h"
 
 namespace koila {
@@ -47,8 +47,8 @@ class Launch {
             "a kernel's tensors must all be dense and on ", device_);
     return {.data = tensor.data_ptr(),
             .dtype = dtype_of(tensor.scalar_type()),
-            .sizes = Dims(tensor.sizes().begin(), tensor.sizes().end()),
-            .strides = Dims(tensor.strides().begin(), tensor.strides().end())};
+            .sizes = DimVector(tensor.sizes().begin(), tensor.sizes().end()),
+            .strides = DimVector(tensor.strides().begin(), tensor.strides().end())};
   }
 
   std::optional<Array> operator()(const MaybeTensor& tensor) const {
@@ -111,7 +111,7 @@ void map_tensors(at::TensorList outputs, at::TensorList inputs, IntArrayRef shap
   const Launch on(outputs[0]);
   map(on.backend(), {.outputs = on(outputs),
                      .inputs = on(inputs),
-                     .shape = Dims(shape.begin(), shape.end()),
+                     .shape = DimVector(shape.begin(), shape.end()),
                      .compute = dtype_of(compute),
                      .code = code,
                      .constants = constants,

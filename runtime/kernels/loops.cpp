@@ -43,7 +43,7 @@ bool continues(const Loop& inner, const Loop& outer, std::size_t arrays) {
 
 }  // namespace
 
-Loops loops_over(const Dims& shape, std::span<const Array* const> arrays) {
+Loops loops_over(const DimVector& shape, std::span<const Array* const> arrays) {
   Loops loops;
   for (std::size_t dim = shape.size(); dim-- > 0;) {
     if (shape[dim] != 1) {

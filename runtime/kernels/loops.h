@@ -5,7 +5,7 @@
 #include <span>
 
 #include "runtime/kernels/array.h"
-#include "runtime/plan/float_math.h"
+#include "runtime/kernels/float_math.h"
 #include "runtime/plan/pointwise.h"
 
 namespace koila {
@@ -50,7 +50,7 @@ using Loops = c10::SmallVector<Loop, 4>;
 
 /// The fewest loops that cover `shape`, in the order of memory. Where the arrays disagree on that
 /// order, the earlier array decides. Dimensions of size 1 in `shape` are left out.
-Loops loops_over(const Dims& shape, std::span<const Array* const> arrays);
+Loops loops_over(const DimVector& shape, std::span<const Array* const> arrays);
 
 template <int N>
 Nest<N> nest_of(std::span<const Loop> loops) {

@@ -12,7 +12,7 @@ namespace koila {
 namespace {
 
 using Kind = MapStep::Kind;
-using Outputs = c10::SmallVector<std::size_t, kMaxMapOutputs>;
+using MapOutputs = c10::SmallVector<std::size_t, kMaxMapOutputs>;
 
 std::int64_t register_of(const MapCall& call, std::size_t output) { return call.sinks[2 * output]; }
 Sink sink_of(const MapCall& call, std::size_t output) {
@@ -20,14 +20,14 @@ Sink sink_of(const MapCall& call, std::size_t output) {
 }
 bool reads_output(Sink sink) { return sink >= Sink::sum_into; }
 
-Reduction reduction_of(Sink sink) {
+ReduceOp reduction_of(Sink sink) {
   if (sink == Sink::sum || sink == Sink::sum_into) {
-    return Reduction::sum;
+    return ReduceOp::sum;
   }
-  return sink == Sink::max || sink == Sink::max_into ? Reduction::max : Reduction::min;
+  return sink == Sink::max || sink == Sink::max_into ? ReduceOp::max : ReduceOp::min;
 }
 
-bool broadcasts_to(const Array& array, const Dims& shape) {
+bool broadcasts_to(const Array& array, const DimVector& shape) {
   return std::ranges::equal(array.sizes, shape,
                             [](auto size, auto whole) { return size == whole || size == 1; });
 }
@@ -84,7 +84,7 @@ class PassBuilder {
     pass.constants = call.constants;
   }
 
-  void build(Outputs outputs) {
+  void build(MapOutputs outputs) {
     // In this order each value is written as soon as it exists, so it can be computed in place.
     std::ranges::sort(outputs, {}, [&](std::size_t i) { return register_of(call_, i); });
     mark_needed(outputs);
@@ -113,7 +113,7 @@ class PassBuilder {
     return words.first(1 + operand_count(static_cast<Opcode>(words[0])));
   }
 
-  void mark_needed(const Outputs& outputs) {
+  void mark_needed(const MapOutputs& outputs) {
     for (const std::size_t output : outputs) {
       needed_.set(register_of(call_, output));
     }
@@ -124,7 +124,7 @@ class PassBuilder {
     }
   }
 
-  void add_outputs(const Outputs& outputs, bool whole) {
+  void add_outputs(const MapOutputs& outputs, bool whole) {
     for (const std::size_t output : outputs) {
       if (is_whole(output) == whole) {
         output_operands_[output] = add_operand(call_.outputs[output]);
@@ -238,21 +238,21 @@ class PassBuilder {
   c10::SmallVector<const Array*, kMaxOperands> arrays_;
 };
 
-void run_pass(const Backend& backend, const MapCall& call, const Outputs& outputs) {
+void run_pass(const Backend& backend, const MapCall& call, const MapOutputs& outputs) {
   MapPass pass;
   PassBuilder(call, pass).build(outputs);
   backend.map(pass);
 }
 
 void run_passes(const Backend& backend, const MapCall& call) {
-  Outputs whole;
-  Outputs reduced;
+  MapOutputs whole;
+  MapOutputs reduced;
   for (std::size_t i = 0; i < call.outputs.size(); ++i) {
     (call.outputs[i].sizes == call.shape ? whole : reduced).push_back(i);
   }
   while (!reduced.empty()) {
-    Outputs alike;
-    Outputs others;
+    MapOutputs alike;
+    MapOutputs others;
     for (const std::size_t i : reduced) {
       (call.outputs[i].sizes == call.outputs[reduced[0]].sizes ? alike : others).push_back(i);
     }

@@ -13,7 +13,7 @@ namespace koila {
 struct MapCall {
   std::span<const Array> outputs;
   std::span<const Array> inputs;
-  Dims shape;
+  DimVector shape;
   DType compute = DType::f32;
   std::span<const std::int64_t> code;
   std::span<const MapConstant> constants;

@@ -6,8 +6,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "runtime/kernels/arithmetic.h"
 #include "runtime/kernels/loops.h"
-#include "runtime/plan/arithmetic.h"
 
 namespace koila {
 
@@ -26,28 +26,28 @@ KOILA_SHARED T value_of(const MapConstant& constant) {
   }
 }
 
-enum class Reduction : std::uint8_t { sum, max, min };
+enum class ReduceOp : std::uint8_t { sum, max, min };
 
 template <class T>
-KOILA_SHARED T identity_of(Reduction reduction) {
+KOILA_SHARED T identity_of(ReduceOp reduction) {
   using Limits = std::numeric_limits<T>;
-  if (reduction == Reduction::sum) {
+  if (reduction == ReduceOp::sum) {
     return 0;
   }
   if constexpr (Limits::has_infinity) {
-    return reduction == Reduction::max ? -Limits::infinity() : Limits::infinity();
+    return reduction == ReduceOp::max ? -Limits::infinity() : Limits::infinity();
   } else {
-    return reduction == Reduction::max ? Limits::min() : Limits::max();
+    return reduction == ReduceOp::max ? Limits::min() : Limits::max();
   }
 }
 
 template <class T>
-KOILA_SHARED T combine(Reduction reduction, T a, T b) {
-  if (reduction == Reduction::sum) {
+KOILA_SHARED T combine(ReduceOp reduction, T a, T b) {
+  if (reduction == ReduceOp::sum) {
     return compute(Opcode::add, a, b);
   }
-  return reduction == Reduction::max ? compute(Opcode::maximum, a, b)
-                                     : compute(Opcode::minimum, a, b);
+  return reduction == ReduceOp::max ? compute(Opcode::maximum, a, b)
+                                    : compute(Opcode::minimum, a, b);
 }
 
 /// What long reductions of T are kept in.
@@ -70,7 +70,7 @@ struct MapOperand {
 };
 
 struct MapReduction {
-  Reduction reduction = Reduction::sum;
+  ReduceOp reduction = ReduceOp::sum;
   bool into = false;  // what the output holds takes part
   std::uint8_t operand = 0;
   double divisor = 1;  // of a floating result

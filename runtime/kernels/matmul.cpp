@@ -42,7 +42,7 @@ void check(const Array& out, const Array& a, const Array& b, const std::optional
               is_writable(out),
           "matmul cannot multiply ", a, " by ", b, " into ", out);
   if (bias) {
-    require(bias->sizes == Dims{columns(out)} && accumulates(bias->dtype, a.dtype) &&
+    require(bias->sizes == DimVector{columns(out)} && accumulates(bias->dtype, a.dtype) &&
                 is_contiguous(*bias),
             "matmul cannot add the bias ", *bias, " to ", out);
   }
@@ -52,7 +52,7 @@ void check(const Array& out, const Array& a, const Array& b, const std::optional
 void prepare(const Backend& backend, const Array& out, const std::optional<Array>& bias,
              bool accumulate) {
   if (bias) {
-    Dims sizes(out.sizes.size(), 1);
+    DimVector sizes(out.sizes.size(), 1);
     sizes.back() = columns(out);
     copy(backend, out, contiguous_array(bias->data, bias->dtype, sizes),
          accumulate ? Sink::sum_into : Sink::assign);
@@ -68,7 +68,7 @@ Product product_of(const Array& out, const Array& a, const Array& b) {
                   .m = rows(out),
                   .n = columns(out),
                   .k = columns(a)};
-  Dims batch = out.sizes;
+  DimVector batch = out.sizes;
   std::fill(batch.end() - 2, batch.end(), 1);
   product.batch = nest_of<3>(loops_over(batch, std::array{&out, &a, &b}));
   return product;

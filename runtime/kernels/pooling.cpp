@@ -8,7 +8,7 @@ namespace {
 
 Sliding pooling_between(std::string_view name, const Array& x, const Array& y,
                         const WindowOptions& options) {
-  const Window window = window_between(name, x, y, options, /*may_overhang=*/true);
+  const SlidingWindow window = window_between(name, x, y, options, /*may_overhang=*/true);
   require(x.sizes[1] == y.sizes[1], name, " cannot turn ", x, " into ", y);
   for (const WindowAxis& axis : window.axes) {
     require(2 * axis.padding <= (axis.dilation * (axis.kernel - 1)) + 1, name,
@@ -66,7 +66,7 @@ void max_pool_grad(const Backend& backend, const Array& dx, const Array& dy, con
 
 void avg_pool(const Backend& backend, const Array& x, const Array& y, WindowOptions options,
               bool count_padding, bool gradient) {
-  const Dims ones(options.kernel.size(), 1);
+  const DimVector ones(options.kernel.size(), 1);
   options.dilation = ones;
   AveragePool kernel{pooling_between("avg_pool", x, y, options), count_padding, gradient};
   if (gradient) {

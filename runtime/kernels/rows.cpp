@@ -8,7 +8,7 @@
 namespace koila {
 namespace {
 
-Dims with_last(Dims sizes, std::int64_t size) {
+DimVector with_last(DimVector sizes, std::int64_t size) {
   sizes.back() = size;
   return sizes;
 }
@@ -88,7 +88,7 @@ void merge_topk(const Backend& backend, const Array& values, const Array& indice
 
 void uniform(const Backend& backend, const Array& out, const Array& seed, const Array& rows,
              const Array& columns, std::int64_t stream) {
-  const auto is_counter = [](const Array& array, const Dims& sizes) {
+  const auto is_counter = [](const Array& array, const DimVector& sizes) {
     return array.dtype == DType::i64 && array.sizes == sizes && is_contiguous(array);
   };
   require(out.dtype == DType::f32 && !out.sizes.empty() && is_contiguous(out) &&

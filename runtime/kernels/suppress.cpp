@@ -8,7 +8,7 @@
 #include <array>
 #include <span>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -22,8 +22,8 @@ bool has_right_size(const WindowAxis& axis, bool may_overhang) {
 
 }  // namespace
 
-Window window_between(std::string_view name, const Array& x, const Array& y,
-                      const WindowOptions& options, bool may_overhang) {
+SlidingWindow window_between(std::string_view name, const Array& x, const Array& y,
+                             const WindowOptions& options, bool may_overhang) {
   const std::size_t rank = options.kernel.size();
   require(rank >= 1 && rank <= 3 && options.stride.size() == rank &&
               options.padding.size() == rank && options.dilation.size() == rank,
@@ -32,7 +32,7 @@ Window window_between(std::string_view name, const Array& x, const Array& y,
               x.dtype == y.dtype && is_floating(x.dtype),
           name, " cannot turn ", x, " into ", y);
   require(is_channels_last(x) && is_channels_last(y), name, " needs channels-last tensors");
-  Window window{.rank = static_cast<int>(rank), .batch = x.sizes[0]};
+  SlidingWindow window{.rank = static_cast<int>(rank), .batch = x.sizes[0]};
   for (std::size_t dim = 0; dim < rank; ++dim) {
     const WindowAxis axis{.in = x.sizes[dim + 2],
                           .out = y.sizes[dim + 2],
@@ -50,7 +50,7 @@ Window window_between(std::string_view name, const Array& x, const Array& y,
   return window;
 }
 
-bool is_pointwise(const Window& window) {
+bool is_pointwise(const SlidingWindow& window) {
   return std::ranges::all_of(window.axes, [](const WindowAxis& axis) {
     return axis.kernel == 1 && axis.padding == 0 && axis.in == axis.out;
   });

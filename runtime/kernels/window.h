@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "runtime/kernels/array.h"
-#include "runtime/plan/float_math.h"
+#include "runtime/kernels/float_math.h"
 
 namespace koila {
 
@@ -22,7 +22,7 @@ struct WindowAxis {
 };
 
 /// Positions and taps are flat indices over three axes. Axes from `rank` on have size 1.
-struct Window {
+struct SlidingWindow {
   int rank = 0;
   std::int64_t batch = 0;
   std::array<WindowAxis, 3> axes;
@@ -41,17 +41,17 @@ struct WindowOptions {
 
 /// Checks that x and y are channels-last and of one floating type, and that the window turns the
 /// one's spatial sizes into the other's. With `may_overhang`, those may be rounded up.
-Window window_between(std::string_view name, const Array& x, const Array& y,
-                      const WindowOptions& options, bool may_overhang);
+SlidingWindow window_between(std::string_view name, const Array& x, const Array& y,
+                             const WindowOptions& options, bool may_overhang);
 
 /// True if each output position reads the same position of the input, and no other.
-bool is_pointwise(const Window& window);
+bool is_pointwise(const SlidingWindow& window);
 #endif
 
 using Point = std::array<std::int64_t, 3>;
 
 /// A position within a sample, as coordinates on axes of this size.
-KOILA_SHARED Point point_at(const Window& window, std::int64_t WindowAxis::* size,
+KOILA_SHARED Point point_at(const SlidingWindow& window, std::int64_t WindowAxis::* size,
                             std::int64_t position) {
   const std::int64_t line = position / (window.axes[2].*size);
   const std::int64_t plane = line / (window.axes[1].*size);
@@ -61,7 +61,7 @@ KOILA_SHARED Point point_at(const Window& window, std::int64_t WindowAxis::* siz
 
 /// Calls visit(tap, position) for the taps for which `reach` gives a coordinate on each axis.
 template <class Reach, class Visitor>
-KOILA_SHARED void for_each_tap(const Window& window, std::int64_t WindowAxis::* size,
+KOILA_SHARED void for_each_tap(const SlidingWindow& window, std::int64_t WindowAxis::* size,
                                const Reach& reach, const Visitor& visit) {
   const auto& axes = window.axes;
   for (std::int64_t i = 0; i < axes[0].kernel; ++i) {
@@ -80,7 +80,8 @@ KOILA_SHARED void for_each_tap(const Window& window, std::int64_t WindowAxis::* 
 
 /// Calls visit(tap, input position) for what an output position reads, padding aside.
 template <class Visitor>
-KOILA_SHARED void for_each_input(const Window& window, std::int64_t output, const Visitor& visit) {
+KOILA_SHARED void for_each_input(const SlidingWindow& window, std::int64_t output,
+                                 const Visitor& visit) {
   const Point point = point_at(window, &WindowAxis::out, output);
   const auto reach = [&](int dim, std::int64_t tap) {
     const WindowAxis& axis = window.axes[dim];
@@ -92,7 +93,8 @@ KOILA_SHARED void for_each_input(const Window& window, std::int64_t output, cons
 
 /// Calls visit(tap, output position) for the outputs that read an input position.
 template <class Visitor>
-KOILA_SHARED void for_each_output(const Window& window, std::int64_t input, const Visitor& visit) {
+KOILA_SHARED void for_each_output(const SlidingWindow& window, std::int64_t input,
+                                  const Visitor& visit) {
   const Point point = point_at(window, &WindowAxis::in, input);
   const auto reach = [&](int dim, std::int64_t tap) {
     const WindowAxis& axis = window.axes[dim];

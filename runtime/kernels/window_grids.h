@@ -12,7 +12,7 @@
 namespace koila {
 
 struct Sliding {
-  Window window;
+  SlidingWindow window;
   std::int64_t channels = 0;
   DType dtype = DType::f32;
   const void* source = nullptr;

@@ -85,14 +85,14 @@ bool Arena::add_segment(std::size_t bytes) {
     madvise(start, size, MADV_NOHUGEPAGE);
   }
   segments_[start] = {.bytes = size, .touched = 0, .huge = huge};
-  holes_.add_segment(start, size);
+  free_list_.add_segment(start, size);
   return true;
 }
 
 void Arena::drop_empty_segments() {
   for (auto entry = segments_.begin(); entry != segments_.end();) {
     const auto [start, segment] = *entry;
-    if (!holes_.remove_segment(start, segment.bytes)) {
+    if (!free_list_.remove_segment(start, segment.bytes)) {
       ++entry;
       continue;
     }
@@ -107,12 +107,12 @@ std::pair<std::byte* const, Arena::Segment>& Arena::segment_of(std::byte* addres
 }
 
 std::byte* Arena::allocate(std::size_t bytes) {
-  std::byte* start = holes_.take(bytes);
+  std::byte* start = free_list_.take(bytes);
   if (start == nullptr) {
     if (!add_segment(bytes)) {
       return nullptr;
     }
-    start = holes_.take(bytes);
+    start = free_list_.take(bytes);
   }
   used_ += bytes;
   mark_resident(start, bytes);
@@ -121,7 +121,7 @@ std::byte* Arena::allocate(std::size_t bytes) {
 
 void Arena::free(std::byte* block, std::size_t bytes) {
   used_ -= bytes;
-  holes_.give(block, bytes);
+  free_list_.give(block, bytes);
 }
 
 void Arena::mark_resident(std::byte* start, std::size_t bytes) {
@@ -187,7 +187,7 @@ void Arena::give_back(std::byte* start, std::byte* end, std::size_t idle_limit) 
 
 void Arena::limit_idle(std::size_t bytes) {
   // Best fit comes to the largest holes last.
-  for (const auto& [size, start] : std::views::reverse(holes_.by_size())) {
+  for (const auto& [size, start] : std::views::reverse(free_list_.by_size())) {
     if (idle_bytes() <= bytes || size < page_bytes()) {
       return;
     }

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "runtime/memory/holes.h"
+#include "runtime/memory/free_list.h"
 
 namespace koila {
 
@@ -50,7 +50,7 @@ class Arena {
 
   std::size_t expected_bytes_;
   std::map<std::byte*, Segment> segments_;
-  Holes holes_;
+  FreeList free_list_;
   Ranges given_back_;  // pages below a segment's `touched` that are not resident
   std::size_t used_ = 0;
   std::size_t resident_ = 0;

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "koila/budget.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

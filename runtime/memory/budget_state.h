@@ -7,9 +7,9 @@
 #include <mutex>
 #include <string_view>
 
-#include "runtime/budget/budget.h"
 #include "runtime/memory/ledger.h"
 #include "runtime/memory/pool.h"
+#include "runtime/support/budget.h"
 
 namespace koila {
 

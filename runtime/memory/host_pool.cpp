@@ -168,12 +168,12 @@ class HostScope final : public Pool::Scope {
 };
 
 /// The kernels' own threads copy. What overlaps with them is the system's reading and writing.
-class HostLanes final : public Lanes {
+class HostCopyStreams final : public CopyStreams {
  public:
   [[nodiscard]] bool overlap() const override { return false; }
   void order(int /*first*/, int /*then*/) override {}
-  void copy(int /*lane*/, const Transfer& transfer, std::byte* staged) override {
-    const std::int64_t bytes = transfer.region.bytes;
+  void copy(int /*stream_index*/, const Transfer& transfer, std::byte* staged) override {
+    const std::int64_t bytes = transfer.strided.bytes;
     const std::int64_t shares =
         std::clamp<std::int64_t>(bytes / HostBytes::kSlab, 1, cpu::thread_count());
     cpu::share_out(bytes, static_cast<int>(shares), [&](int /*share*/, auto first, auto last) {
@@ -203,7 +203,9 @@ class HostPool final : public Pool {
     require_host_memory(bytes);
     return c10::GetDefaultCPUAllocator()->allocate(bytes);
   }
-  std::unique_ptr<Lanes> open_lanes() override { return std::make_unique<HostLanes>(); }
+  std::unique_ptr<CopyStreams> open_copy_streams() override {
+    return std::make_unique<HostCopyStreams>();
+  }
 
   void trim() override {
     heap_->trim(false);

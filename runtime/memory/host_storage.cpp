@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/budget/bytes_text.h"
-#include "runtime/budget/free_memory.h"
-#include "runtime/files/spill_file.h"
-#include "runtime/plan/fail.h"
+#include "runtime/io/spill_file.h"
+#include "runtime/support/bytes_text.h"
+#include "runtime/support/fail.h"
+#include "runtime/support/free_memory.h"
 
 namespace koila {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 using Owner = std::shared_ptr<const void>;
 
 /// One fault maps the pages around it too, as far as a huge page reaches.
-constexpr std::uintptr_t kHugePage = std::uintptr_t{2} << 20U;
+constexpr std::uintptr_t kFaultAroundBytes = std::uintptr_t{2} << 20U;
 
 /// Its address is what marks a storage as mapped.
 void release_mapping(void* owner) { delete static_cast<Owner*>(owner); }
@@ -51,9 +51,10 @@ void HostBytes::evict(std::int64_t start, std::int64_t end) const {
   static const auto kPage = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));
   const auto base = reinterpret_cast<std::uintptr_t>(data());
   const std::uintptr_t first =
-      std::max((base + start) / kHugePage * kHugePage, base / kPage * kPage);
+      std::max((base + start) / kFaultAroundBytes * kFaultAroundBytes, base / kPage * kPage);
   const std::uintptr_t last =
-      std::min((base + end + kHugePage - 1) / kHugePage * kHugePage, base + bytes_.size());
+      std::min((base + end + kFaultAroundBytes - 1) / kFaultAroundBytes * kFaultAroundBytes,
+               base + bytes_.size());
   madvise(data() + static_cast<std::ptrdiff_t>(first - base), last - first, MADV_DONTNEED);
 }
 

@@ -5,9 +5,9 @@
 
 #include <memory>
 
-#include "runtime/budget/budget.h"
-#include "runtime/memory/lanes.h"
+#include "runtime/memory/copy_streams.h"
 #include "runtime/memory/ledger.h"
+#include "runtime/support/budget.h"
 
 namespace koila {
 
@@ -45,7 +45,7 @@ class Pool {
   /// Host memory outside the budget, which is pinned beside a GPU. Throws Error if there is none.
   [[nodiscard]] virtual c10::DataPtr allocate_host(std::int64_t bytes) = 0;
   /// For this thread, inside a scope.
-  [[nodiscard]] virtual std::unique_ptr<Lanes> open_lanes() = 0;
+  [[nodiscard]] virtual std::unique_ptr<CopyStreams> open_copy_streams() = 0;
 
   /// Gives unused memory back to the system.
   virtual void trim() = 0;

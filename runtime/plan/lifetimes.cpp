@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/plan/fail.h"
 #include "runtime/plan/role.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

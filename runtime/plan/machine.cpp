@@ -11,7 +11,7 @@
 #include <string>
 #include <thread>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

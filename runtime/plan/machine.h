@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "runtime/plan/size.h"
+#include "runtime/shape/size.h"
 
 namespace koila {
 

@@ -10,8 +10,8 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/plan/dtype.h"
-#include "runtime/plan/size.h"
+#include "runtime/shape/dtype.h"
+#include "runtime/shape/size.h"
 
 namespace koila {
 

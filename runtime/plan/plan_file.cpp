@@ -7,10 +7,10 @@
 #include <unordered_map>
 #include <utility>
 
-#include "runtime/files/mapped_file.h"
-#include "runtime/plan/fail.h"
+#include "runtime/io/mapped_file.h"
 #include "runtime/plan/role.h"
 #include "runtime/plan/verify_plan.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -22,13 +22,13 @@ std::int64_t multiply_add(std::int64_t a, std::int64_t b, std::int64_t c = 0) {
 
 std::string spill_folder(const Plan& plan) { return plan.spill == kSpillToHost ? "" : plan.spill; }
 
-bool is_spilled(const Buffer& buffer, Streams streams) {
+bool is_spilled(const Buffer& buffer, Streaming streaming) {
   if (!buffer.spilled) return false;
-  if (buffer.role == Role::input) return streams != Streams::none;
-  return buffer.role != Role::output || streams == Streams::inputs_and_outputs;
+  if (buffer.role == Role::input) return streaming != Streaming::none;
+  return buffer.role != Role::output || streaming == Streaming::inputs_and_outputs;
 }
 
-std::int64_t Region::start_of(std::int64_t number) const {
+std::int64_t StridedBytes::start_of(std::int64_t number) const {
   std::int64_t place = start;
   for (const Loop& loop : loops) {
     place += number % loop.count * loop.stride;
@@ -37,44 +37,44 @@ std::int64_t Region::start_of(std::int64_t number) const {
   return place;
 }
 
-Region region_of(const View& view, DType dtype, const Bindings& sizes) {
+StridedBytes strided_bytes_of(const View& view, DType dtype, const Bindings& sizes) {
   const std::vector<std::int64_t> shape = evaluate(view.shape, sizes);
-  Region region{.staged_strides = evaluate(view.strides, sizes)};
-  if (std::ranges::count(shape, 0) > 0) return region;
+  StridedBytes strided{.staged_strides = evaluate(view.strides, sizes)};
+  if (std::ranges::count(shape, 0) > 0) return strided;
   std::vector<std::size_t> order(shape.size());
   std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, {}, [&](std::size_t d) { return region.staged_strides[d]; });
+  std::ranges::stable_sort(order, {}, [&](std::size_t d) { return strided.staged_strides[d]; });
 
   const std::int64_t element = element_bytes(dtype);
-  region.start = multiply_add(view.offset.evaluate(sizes), element);
-  region.end = multiply_add(1, element, region.start);
-  region.run = region.bytes = element;
+  strided.start = multiply_add(view.offset.evaluate(sizes), element);
+  strided.end = multiply_add(1, element, strided.start);
+  strided.run = strided.bytes = element;
   for (const std::size_t d : order) {
-    const std::int64_t stride = multiply_add(region.staged_strides[d], element);
-    region.end = multiply_add(shape[d] - 1, stride, region.end);
+    const std::int64_t stride = multiply_add(strided.staged_strides[d], element);
+    strided.end = multiply_add(shape[d] - 1, stride, strided.end);
     if (stride == 0) continue;
-    if (region.loops.empty() && stride <= region.run) {
-      region.run = region.bytes = multiply_add(shape[d] - 1, stride, region.run);
+    if (strided.loops.empty() && stride <= strided.run) {
+      strided.run = strided.bytes = multiply_add(shape[d] - 1, stride, strided.run);
       continue;
     }
-    region.staged_strides[d] = region.bytes / element;
-    region.bytes = multiply_add(region.bytes, shape[d]);
+    strided.staged_strides[d] = strided.bytes / element;
+    strided.bytes = multiply_add(strided.bytes, shape[d]);
     if (shape[d] == 1) continue;
-    Region::Loop* inner = region.loops.empty() ? nullptr : &region.loops.back();
+    StridedBytes::Loop* inner = strided.loops.empty() ? nullptr : &strided.loops.back();
     if (inner != nullptr && multiply_add(inner->count, inner->stride) == stride) {
       inner->count *= shape[d];
     } else {
-      region.loops.push_back({shape[d], stride});
+      strided.loops.push_back({shape[d], stride});
     }
   }
-  return region;
+  return strided;
 }
 
 std::vector<const View*> spilled_views(const Program& program, const Schedule& schedule,
-                                       const Call& call, Streams streams) {
+                                       const Call& call, Streaming streaming) {
   std::vector<const View*> views;
   for (const View* view : views_of(call)) {
-    if (is_spilled(buffer_of(program, schedule, view->buffer), streams) &&
+    if (is_spilled(buffer_of(program, schedule, view->buffer), streaming) &&
         std::ranges::none_of(views, [&](const View* other) { return *other == *view; })) {
       views.push_back(view);
     }

@@ -19,12 +19,12 @@ constexpr std::string_view kSpillToHost = "host";
 std::string spill_folder(const Plan& plan);
 
 /// An input or an output that is marked as spilled is so only in a call that streams it.
-enum class Streams : std::uint8_t { none, inputs, inputs_and_outputs };
+enum class Streaming : std::uint8_t { none, inputs, inputs_and_outputs };
 
-bool is_spilled(const Buffer& buffer, Streams streams);
+bool is_spilled(const Buffer& buffer, Streaming streaming);
 
 /// The bytes that a view names: runs of one length, at the places that some loops give.
-struct Region {
+struct StridedBytes {
   struct Loop {
     std::int64_t count = 0;
     std::int64_t stride = 0;
@@ -41,14 +41,14 @@ struct Region {
   [[nodiscard]] std::int64_t start_of(std::int64_t number) const;
 };
 
-Region region_of(const View& view, DType dtype, const Bindings& sizes);
+StridedBytes strided_bytes_of(const View& view, DType dtype, const Bindings& sizes);
 
 /// A call's views of spilled buffers. Equal ones come once, since they are staged once.
 std::vector<const View*> spilled_views(const Program& program, const Schedule& schedule,
-                                       const Call& call, Streams streams);
+                                       const Call& call, Streaming streaming);
 
 /// A sweep on a GPU holds this many blocks for staging, so that one fills while a call uses
 /// another. Elsewhere each call has a block for just as long as it runs.
-constexpr int kLanes = 2;
+constexpr int kCopyStreams = 2;
 
 }  // namespace koila

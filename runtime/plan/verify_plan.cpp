@@ -4,11 +4,11 @@
 #include <set>
 #include <utility>
 
-#include "runtime/plan/fail.h"
 #include "runtime/plan/lifetimes.h"
 #include "runtime/plan/machine.h"
 #include "runtime/plan/ranks.h"
 #include "runtime/plan/spill.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -31,9 +31,9 @@ class ProgramVerifier {
     std::set<std::pair<Role, std::string>> names;
     for (const Buffer& buffer : program_.buffers) {
       if (buffer.role == Role::temporary) fail("'", buffer.name, "' is a temporary out of place");
-      const bool streams = buffer.role == Role::input || buffer.role == Role::output;
+      const bool streaming = buffer.role == Role::input || buffer.role == Role::output;
       const bool frozen = buffer.role == Role::parameter || buffer.role == Role::constant;
-      if (buffer.spilled && !streams && !(frozen && can_spill_))
+      if (buffer.spilled && !streaming && !(frozen && can_spill_))
         fail("'", buffer.name, "' cannot be spilled");
       if (!names.emplace(buffer.role, buffer.name).second) fail("'", buffer.name, "' comes twice");
       check(buffer.shape);

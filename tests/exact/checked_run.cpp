@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "runtime/cost/simulate.h"
 #include "runtime/plan/plan_file.h"
-#include "runtime/plan/simulate.h"
 #include "tests/exact/reference.h"
 
 namespace koila {
@@ -32,11 +32,11 @@ RunReport checked_run(const Plan& plan, const Graph& graph, const NamedTensors& 
 
   const Choice choice = choose(setting, bytes);
   std::int64_t certain = 0;  // the planned peak, if no kernel takes scratch
-  for (const Moment& moment : trace(setting, choice).moments) {
+  for (const TraceEvent& event : trace(setting, choice).events) {
     // A GPU's blocks for staging grow as its calls come.
-    const std::int64_t bounds = moment.scratch_bytes + reserve_bytes(setting.machine) +
-                                (setting.machine.cuda ? moment.staging_bytes : 0);
-    certain = std::max(certain, moment.live_bytes - bounds);
+    const std::int64_t bounds = event.scratch_bytes + reserve_bytes(setting.machine) +
+                                (setting.machine.cuda ? event.staging_bytes : 0);
+    certain = std::max(certain, event.live_bytes - bounds);
   }
   CHECK(report.restarts == 0);
   CHECK(report.peak_bytes <= choice.peak_bytes);

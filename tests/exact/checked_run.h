@@ -1,7 +1,7 @@
 #pragma once
 
 #include "passes/pipeline.h"
-#include "runtime/library/run_plan.h"
+#include "runtime/api/run_plan.h"
 
 namespace koila {
 

@@ -1,7 +1,7 @@
 #include <doctest/doctest.h>
 
+#include "compiler/ir/operator.h"
 #include "compiler/ops/layers.h"
-#include "compiler/ops/operator.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/reference.h"
 

@@ -3,7 +3,7 @@
 
 #include "compiler/ir/text.h"
 #include "passes/pipeline.h"
-#include "runtime/library/run_plan.h"
+#include "runtime/api/run_plan.h"
 
 namespace koila {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <set>
 
+#include "compiler/ir/operator.h"
 #include "compiler/ir/text.h"
 #include "compiler/ops/custom_gradient.h"
-#include "compiler/ops/operator.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/reference.h"
 #include "tests/support/test_device.h"

@@ -6,10 +6,10 @@
 #include "compiler/ir/text.h"
 #include "compiler/ir/verify.h"
 #include "passes/lower/lower.h"
-#include "passes/planner/emit.h"
-#include "passes/planner/indices.h"
-#include "passes/planner/schedule.h"
-#include "runtime/plan/simulate.h"
+#include "passes/schedule/emit.h"
+#include "passes/schedule/indices.h"
+#include "passes/schedule/schedule.h"
+#include "runtime/cost/simulate.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/random_graph.h"
 #include "tests/exact/reference.h"
@@ -51,14 +51,17 @@ TEST_CASE("random graphs give the whole batch's result on every schedule, in the
 
     // Graphs this small never need the planner's last resorts, so they are asked for.
     const Graph step = make_step(graph, options);
-    const Speed speed = speed_of({});
-    const std::int64_t everything = schedule(step, {speed}).peak;
+    const CostModel cost_model = cost_model_of({});
+    const std::int64_t everything = schedule(step, {cost_model}).peak;
     for (const Strategy& strategy :
-         {Strategy{.speed = speed, .room = everything * 3 / 4},
-          Strategy{.speed = speed, .room = 0, .body_limit = 0},
-          Strategy{
-              .speed = speed, .room = everything, .chunk = 3, .inner_chunk = 2, .body_limit = 64},
-          Strategy{.speed = speed, .room = 0, .split_batch = false}}) {
+         {Strategy{.cost_model = cost_model, .room = everything * 3 / 4},
+          Strategy{.cost_model = cost_model, .room = 0, .body_limit = 0},
+          Strategy{.cost_model = cost_model,
+                   .room = everything,
+                   .chunk = 3,
+                   .inner_chunk = 2,
+                   .body_limit = 64},
+          Strategy{.cost_model = cost_model, .room = 0, .split_batch = false}}) {
       INFO("room ", strategy.room, ", body limit ", strategy.body_limit);
       const Graph scheduled = schedule(step, strategy).graph;
       verify(scheduled);
@@ -93,9 +96,10 @@ TEST_CASE("spatial tiles with halos give the whole image's result") {
     options.unchunked = true;
     Plan plan = make_plan(graph, options).plan;
     const Graph step = make_step(graph, options);
-    const std::int64_t everything = schedule(step, {speed_of({})}).peak;
+    const std::int64_t everything = schedule(step, {cost_model_of({})}).peak;
     const Graph scheduled =
-        schedule(step, {.speed = speed_of({}), .room = everything / 2, .body_limit = 0}).graph;
+        schedule(step, {.cost_model = cost_model_of({}), .room = everything / 2, .body_limit = 0})
+            .graph;
     verify(scheduled);
     plan.main.schedules = {lower(scheduled)};
     tiled += tiles(plan.main.schedules[0].body) ? 1 : 0;
@@ -126,9 +130,9 @@ TEST_CASE("every index that the planner could pick gives the whole image's resul
       const auto is_ragged = [](const auto& split) { return split && split->part.ragged; };
       ragged += std::ranges::any_of(splitting.splits, is_ragged) ? 1 : 0;
       fine_halos += splitting.has_halos && splitting.grain > 1 ? 1 : 0;
-      const Residency kept(flow, splitting, make_stages(flow, splitting), {speed_of({})});
+      const Residency kept(flow, splitting, make_regions(flow, splitting), {cost_model_of({})});
       const Graph scheduled = emit(kept, 0, 1, [](const Graph& body, std::size_t) {
-        return schedule(body, {.speed = speed_of({}), .split_batch = false}).graph;
+        return schedule(body, {.cost_model = cost_model_of({}), .split_batch = false}).graph;
       });
       verify(scheduled);
       plan.main.schedules = {lower(scheduled)};
@@ -168,8 +172,8 @@ TEST_CASE("the text of a scheduled graph reads back") {
   for (std::uint32_t seed = 0; seed < 10; ++seed) {
     const Graph graph = random_graph(seed, DType::f32);
     const Graph step = make_step(graph, options_for(graph, true));
-    const std::string text =
-        to_text(schedule(step, {.speed = speed_of({}), .room = 0, .body_limit = 0}).graph);
+    const std::string text = to_text(
+        schedule(step, {.cost_model = cost_model_of({}), .room = 0, .body_limit = 0}).graph);
     CHECK(to_text(parse_graph(text)) == text);
   }
 }

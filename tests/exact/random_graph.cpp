@@ -4,8 +4,8 @@
 #include <numbers>
 #include <random>
 
+#include "compiler/ir/operator.h"
 #include "compiler/ops/layers.h"
-#include "compiler/ops/operator.h"
 
 namespace koila {
 namespace {

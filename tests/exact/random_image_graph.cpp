@@ -2,15 +2,15 @@
 #include <random>
 
 #include "compiler/ops/layers.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 #include "tests/exact/random_graph.h"
 
 namespace koila {
 namespace {
 
-class Generator {
+class ImageGenerator {
  public:
-  explicit Generator(std::uint32_t seed) : random_(seed) {}
+  explicit ImageGenerator(std::uint32_t seed) : random_(seed) {}
 
   Graph run() {
     graph_.hints = {{"N", 2}, {"H", 23 + below(8)}};
@@ -121,6 +121,6 @@ class Generator {
 
 }  // namespace
 
-Graph random_image_graph(std::uint32_t seed) { return Generator(seed).run(); }
+Graph random_image_graph(std::uint32_t seed) { return ImageGenerator(seed).run(); }
 
 }  // namespace koila

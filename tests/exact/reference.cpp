@@ -7,8 +7,8 @@
 
 #include <algorithm>
 
-#include "compiler/ops/operator.h"
-#include "runtime/execute/tensor_types.h"
+#include "compiler/ir/operator.h"
+#include "runtime/kernels/tensor_types.h"
 #include "tests/exact/attention_reference.h"
 
 namespace koila {

@@ -2,7 +2,7 @@
 #include <sys/resource.h>
 
 #include "compiler/ir/text.h"
-#include "runtime/plan/simulate.h"
+#include "runtime/cost/simulate.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/reference.h"
 #include "tests/support/scratch_folder.h"

@@ -10,7 +10,7 @@
 
 #include "compiler/ir/text.h"
 #include "passes/lower/lower.h"
-#include "passes/planner/schedule.h"
+#include "passes/schedule/schedule.h"
 #include "runtime/execute/execution.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/random_graph.h"
@@ -22,17 +22,19 @@ namespace koila {
 namespace {
 
 /// Copies as late as the order allows, which a GPU is free to do. A missing wait gives stale data.
-class LateLanes final : public Lanes {
+class LateCopyStreams final : public CopyStreams {
  public:
-  LateLanes() = default;
-  ~LateLanes() override {
-    for (int lane = 0; lane < kLanes; ++lane) order(lane, kKernels);
+  LateCopyStreams() = default;
+  ~LateCopyStreams() override {
+    for (int stream_index = 0; stream_index < kCopyStreams; ++stream_index)
+      order(stream_index, kKernels);
   }
 
   [[nodiscard]] bool overlap() const override { return true; }
-  void copy(int lane, const Transfer& transfer, std::byte* staged) override {
-    jobs_.at(lane).emplace_back(
-        [=] { copy_part(transfer, 0, {staged, staged + transfer.region.bytes}); });
+  void copy(int stream_index, const Transfer& transfer, std::byte* staged) override {
+    jobs_.at(stream_index).emplace_back([=] {
+      copy_part(transfer, 0, {staged, staged + transfer.region.bytes});
+    });
   }
   void order(int first, int then) override {
     if (first == kKernels) return;  // on the CPU, they have all run
@@ -47,14 +49,16 @@ class LateLanes final : public Lanes {
   }
 
  private:
-  std::array<std::deque<std::function<void()>>, kLanes> jobs_;
-  std::array<std::size_t, kLanes> done_{};
+  std::array<std::deque<std::function<void()>>, kCopyStreams> jobs_;
+  std::array<std::size_t, kCopyStreams> done_{};
 };
 
 class LatePool final : public Pool {
  public:
   explicit LatePool(Pool& real) : real_(&real) {}
-  std::unique_ptr<Lanes> open_lanes() override { return std::make_unique<LateLanes>(); }
+  std::unique_ptr<CopyStreams> open_copy_streams() override {
+    return std::make_unique<LateCopyStreams>();
+  }
 
   [[nodiscard]] c10::Device device() const override { return real_->device(); }
   [[nodiscard]] FreeMemory free_memory() const override { return real_->free_memory(); }
@@ -76,17 +80,18 @@ NamedTensors overlapped_step(const Plan& plan, const Graph& graph, const NamedTe
   LatePool late(real);
   const Weights weights(plan, weights_from(with_role(graph, leaves, true)), budget.state(), 0);
   Entry entry(plan, plan.main, real.device(), weights.bytes());
-  const Request request{.entry = &entry,
-                        .key = {hints_of(plan), at::get_num_threads(), Streams::inputs_and_outputs},
-                        .inputs = leaves,
-                        .folders = {spill_folder(plan), spill_folder(plan)}};
+  const Request request{
+      .entry = &entry,
+      .key = {hints_of(plan), at::get_num_threads(), Streaming::inputs_and_outputs},
+      .inputs = leaves,
+      .folders = {spill_folder(plan), spill_folder(plan)}};
   NamedTensors sent_back;
   for (const auto& [name, tensor] : leaves) {
     if (name.starts_with("grad/")) sent_back[name.substr(5)] = tensor;
   }
 
   const c10::NoGradGuard no_grad;
-  const Choice choice = entry.chooser().choose(request.key, 1 << 29, 1 << 30).choice;
+  const Choice choice = entry.schedule_cache().choose(request.key, 1 << 29, 1 << 30).choice;
   Execution execution(request, choice, real.device().is_cpu() ? late : real,
                       budget.state().open_account());
   const auto scope = real.enter(execution.account());
@@ -127,7 +132,7 @@ TEST_CASE("whatever is spilled, a step is right and takes the planned memory") {
     Plan plan = make_plan(graph, options).plan;
 
     const Graph step = make_step(graph, options);
-    Strategy strategy{.speed = speed_of({})};
+    Strategy strategy{.cost_model = cost_model_of({})};
     if (seed % 2 == 0) {
       strategy.room = schedule(step, strategy).peak / 2;
       strategy.body_limit = 0;

@@ -8,7 +8,7 @@
 #include <array>
 #include <mutex>
 
-#include "runtime/kernels/gpu/map_arguments.h"
+#include "runtime/kernels/cuda/map_arguments.h"
 
 namespace koila::testing {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/kernels/gpu/gpu_backend.h"
+#include "runtime/kernels/cuda/gpu_backend.h"
 #include "tests/gpu_source/launch_state.h"
 
 namespace koila::testing {

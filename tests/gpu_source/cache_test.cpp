@@ -3,8 +3,8 @@
 
 #include <fstream>
 
-#include "runtime/kernels/nvrtc/compiler.h"
-#include "runtime/plan/fail.h"
+#include "runtime/kernels/cuda/nvrtc/compiler.h"
+#include "runtime/support/fail.h"
 
 namespace koila::gpu {
 namespace {

@@ -4,9 +4,9 @@
 #include <future>
 #include <utility>
 
-#include "runtime/kernels/nvrtc/compiler.h"
-#include "runtime/plan/digest.h"
+#include "runtime/kernels/cuda/nvrtc/compiler.h"
 #include "runtime/plan/machine.h"
+#include "runtime/support/digest.h"
 #include "tests/gpu_source/host_program.h"
 
 namespace koila::testing {

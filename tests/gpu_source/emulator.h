@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "runtime/kernels/gpu/gpu_backend.h"
+#include "runtime/kernels/cuda/gpu_backend.h"
 
 namespace koila::testing {
 

@@ -7,7 +7,7 @@
 
 #include <fstream>
 
-#include "runtime/plan/digest.h"
+#include "runtime/support/digest.h"
 #include "tests/gpu_source/blocks.h"
 
 namespace koila::testing {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/kernels/gpu/gpu_backend.h"
+#include "runtime/kernels/cuda/gpu_backend.h"
 
 namespace koila::testing {
 

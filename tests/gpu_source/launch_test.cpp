@@ -29,7 +29,7 @@ class Observer final : public gpu::GpuBackend {
 };
 
 /// total = sum of x * factor
-void sum_scaled(const Backend& backend, const Array& total, const Array& x, const Dims& shape,
+void sum_scaled(const Backend& backend, const Array& total, const Array& x, const DimVector& shape,
                 double factor) {
   const std::array<std::int64_t, 4> code{static_cast<int>(Opcode::mul), 0, 1, 0};
   const std::array<std::int64_t, 2> sinks{2, static_cast<int>(Sink::sum)};
@@ -42,7 +42,7 @@ void sum_scaled(const Backend& backend, const Array& total, const Array& x, cons
                 .sinks = sinks});
 }
 
-Array unread(const Dims& sizes) { return contiguous_array(nullptr, DType::f32, sizes); }
+Array unread(const DimVector& sizes) { return contiguous_array(nullptr, DType::f32, sizes); }
 
 TEST_CASE("new sizes, strides, addresses and constants compile nothing") {
   const Observer observer;
@@ -58,8 +58,10 @@ TEST_CASE("new sizes, strides, addresses and constants compile nothing") {
 TEST_CASE("sums of rows, of columns and of everything have threads to fill a GPU") {
   // An H100 holds 132 * 2,048 threads, and needs about half of them to use its bandwidth.
   constexpr unsigned kEnough = 132 * 1024 * 95 / 100;
-  for (const Dims& shape : {Dims{401408, 64}, Dims{16384, 2048}, Dims{64, 128256}}) {
-    for (const Dims& kept : {Dims{shape[0], 1}, Dims{1, shape[1]}, Dims{1, 1}}) {
+  for (const DimVector& shape :
+       {DimVector{401408, 64}, DimVector{16384, 2048}, DimVector{64, 128256}}) {
+    for (const DimVector& kept :
+         {DimVector{shape[0], 1}, DimVector{1, shape[1]}, DimVector{1, 1}}) {
       const Observer observer;
       sum_scaled(observer, unread(kept), unread(shape), shape, 1);
       const gpu::Launch& first = observer.launches.at(0);

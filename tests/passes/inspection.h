@@ -4,8 +4,8 @@
 
 #include <string>
 
+#include "compiler/ir/operator.h"
 #include "compiler/ir/text.h"
-#include "compiler/ops/operator.h"
 #include "passes/pipeline.h"
 
 namespace koila {

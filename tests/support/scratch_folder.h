@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/files/system_error.h"
+#include "runtime/support/system_error.h"
 
 namespace koila {
 

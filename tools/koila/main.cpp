@@ -7,11 +7,11 @@
 #include <string>
 
 #include "koila/error.h"
-#include "runtime/budget/budget.h"
-#include "runtime/plan/printable.h"
+#include "runtime/support/budget.h"
+#include "runtime/support/printable.h"
+#include "tools/driver/run/run.h"
 #include "tools/koila/rank_options.h"
-#include "tools/koila/run.h"
-#include "tools/koila/train/train_command.h"
+#include "tools/koila/train_command.h"
 
 namespace koila {
 namespace {

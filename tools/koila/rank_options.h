@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "tools/koila/rank.h"
+#include "tools/driver/run/rank.h"
 
 namespace koila {
 

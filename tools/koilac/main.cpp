@@ -3,15 +3,15 @@
 #include <iostream>
 
 #include "compiler/ir/text.h"
-#include "passes/driver/flags.h"
-#include "runtime/plan/printable.h"
-#include "tools/koilac/export/export_command.h"
-#include "tools/koilac/fit/fit_command.h"
+#include "runtime/support/printable.h"
+#include "tools/driver/compile/flags.h"
+#include "tools/driver/compile/spill_advice.h"
+#include "tools/driver/compile/summary.h"
+#include "tools/koilac/export_command.h"
+#include "tools/koilac/fit_command.h"
+#include "tools/koilac/inspect_command.h"
 #include "tools/koilac/options.h"
-#include "tools/koilac/report/inspect_command.h"
-#include "tools/koilac/spill_advice.h"
-#include "tools/koilac/summary.h"
-#include "tools/koilac/verify/verify_command.h"
+#include "tools/koilac/verify_command.h"
 
 namespace koila {
 namespace {

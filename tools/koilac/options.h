@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "passes/driver/compile.h"
+#include "tools/driver/compile/compile.h"
 
 namespace koila {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "compiler/import/compose/indexing.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

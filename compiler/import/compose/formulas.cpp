@@ -6,7 +6,7 @@
 
 #include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/layers.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

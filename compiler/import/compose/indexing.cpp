@@ -4,7 +4,7 @@
 
 #include "compiler/import/compose/opaque.h"
 #include "compiler/ops/custom_gradient.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

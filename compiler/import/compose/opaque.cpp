@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "compiler/ir/operator.h"
 #include "compiler/ops/opaque.h"
-#include "compiler/ops/operator.h"
 
 namespace koila {
 namespace {

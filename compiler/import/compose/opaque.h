@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "compiler/import/torch/probe.h"
+#include "compiler/import/compose/probe.h"
 
 namespace koila {
 

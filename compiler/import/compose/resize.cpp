@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "compiler/import/compose/formulas.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 

@@ -66,12 +66,12 @@ std::size_t OnnxCall::choice(std::string_view name, const std::vector<std::strin
 
 std::optional<Shape> OnnxCall::list(std::string_view name, std::size_t i) {
   if (const auto* found = find<Ints>(name)) return as_sizes(*found);
-  return has(i) ? std::optional(draft.sizes(input(i))) : std::nullopt;
+  return has(i) ? std::optional(context.sizes(input(i))) : std::nullopt;
 }
 
 std::optional<Ints> OnnxCall::fixed_list(std::string_view name, std::size_t i) {
   if (const auto* found = find<Ints>(name)) return *found;
-  return has(i) ? std::optional(draft.integers(input(i))) : std::nullopt;
+  return has(i) ? std::optional(context.integers(input(i))) : std::nullopt;
 }
 
 }  // namespace koila

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "compiler/import/onnx/model.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 
@@ -34,7 +34,7 @@ class OnnxCall {
   /// Runs a graph that an attribute holds, on these inputs.
   using Run = std::function<std::vector<OnnxValue>(const OnnxGraph&, std::vector<OnnxValue>)>;
 
-  Draft& draft;
+  ImportContext& context;
   const OnnxNode& node;
   std::vector<OnnxValue> values;
   std::int64_t opset;

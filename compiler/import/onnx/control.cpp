@@ -8,7 +8,7 @@
 namespace koila {
 namespace {
 
-using Values = std::vector<OnnxValue>;
+using OnnxValues = std::vector<OnnxValue>;
 
 const OnnxGraph& body_of(OnnxCall& c, std::string_view name) {
   return *c.get<std::shared_ptr<const OnnxGraph>>(name);
@@ -17,11 +17,11 @@ const OnnxGraph& body_of(OnnxCall& c, std::string_view name) {
 Results branch(OnnxCall& c) {
   const OnnxGraph& yes = body_of(c, "then_branch");
   const OnnxGraph& no = body_of(c, "else_branch");
-  return Results(c.run(c.draft.number(c.input()) != 0 ? yes : no, {}));
+  return Results(c.run(c.context.number(c.input()) != 0 ? yes : no, {}));
 }
 
 /// Keeps a step's first `state.size()` results as the next state, and collects the others.
-void advance(const Values& results, Values& state, std::vector<Sequence>& collected) {
+void advance(const OnnxValues& results, OnnxValues& state, std::vector<Sequence>& collected) {
   if (results.size() < state.size()) fail("its body has too few outputs");
   std::copy_n(results.begin(), state.size(), state.begin());
   collected.resize(results.size() - state.size());
@@ -33,15 +33,15 @@ void advance(const Values& results, Values& state, std::vector<Sequence>& collec
 Results loop(OnnxCall& c) {
   const OnnxGraph& body = body_of(c, "body");
   if (c.values.size() < 2) fail("it lacks inputs");
-  const std::int64_t count = c.has(0) ? fixed(c.draft, c.draft.size(c.input(0))) : INT64_MAX;
-  Values state(c.values.begin() + 1, c.values.end());
-  if (!c.has(1)) state[0] = full(c.draft, {}, DType::boolean, 1);
+  const std::int64_t count = c.has(0) ? fixed(c.context, c.context.size(c.input(0))) : INT64_MAX;
+  OnnxValues state(c.values.begin() + 1, c.values.end());
+  if (!c.has(1)) state[0] = full(c.context, {}, DType::boolean, 1);
   std::vector<Sequence> collected;
-  for (std::int64_t i = 0; i < count && (!c.has(1) || c.draft.number(tensor_in(state[0])) != 0);
+  for (std::int64_t i = 0; i < count && (!c.has(1) || c.context.number(tensor_in(state[0])) != 0);
        ++i) {
-    step_count(c.draft, i + 1);
-    Values arguments = state;
-    arguments.insert(arguments.begin(), value_of(c.draft, i));
+    step_count(c.context, i + 1);
+    OnnxValues arguments = state;
+    arguments.insert(arguments.begin(), value_of(c.context, i));
     advance(c.run(body, arguments), state, collected);
   }
   state.erase(state.begin());
@@ -58,7 +58,7 @@ Results scan(OnnxCall& c) {
     const Ints all = c.integers(name, {});
     return i < all.size() ? all[i] : 0;
   };
-  Values state(c.values.begin(), c.values.end() - scanned);
+  OnnxValues state(c.values.begin(), c.values.end() - scanned);
   std::vector<Sequence> inputs;
   for (std::int64_t i = 0; i < scanned; ++i) {
     const Expr x = c.input(state.size() + i);
@@ -68,7 +68,7 @@ Results scan(OnnxCall& c) {
   }
   std::vector<Sequence> collected;
   for (std::size_t step = 0; step < inputs[0].size(); ++step) {
-    Values arguments = state;
+    OnnxValues arguments = state;
     for (const Sequence& input : inputs) arguments.emplace_back(input[step]);
     advance(c.run(body, arguments), state, collected);
   }
@@ -80,21 +80,22 @@ Results scan(OnnxCall& c) {
   return Results(state);
 }
 
-Results one(Sequence sequence) { return Results(Values{std::move(sequence)}); }
+Results one(Sequence sequence) { return Results(OnnxValues{std::move(sequence)}); }
 
 Results split_to_sequence(OnnxCall& c) {
   const Expr x = c.input();
   const int dim = c.axis(0, x.rank());
   const bool keep = c.flag("keepdims", true);
   if (!c.has(1)) return one(keep ? split_every(x, dim, 1) : unstack(x, dim));
-  if (c.input(1).rank() == 0) return one(split_every(x, dim, c.draft.size(c.input(1))));
-  return one(split(x, dim, c.draft.sizes(c.input(1))));
+  if (c.input(1).rank() == 0) return one(split_every(x, dim, c.context.size(c.input(1))));
+  return one(split(x, dim, c.context.sizes(c.input(1))));
 }
 
 /// Input `i` as a position, which may be `past` places beyond the last.
 std::int64_t position(OnnxCall& c, std::size_t i, std::int64_t past) {
   const std::int64_t length = std::ssize(c.sequence());
-  const std::int64_t at = c.has(i) ? fixed(c.draft, c.draft.size(c.input(i))) : length - 1 + past;
+  const std::int64_t at =
+      c.has(i) ? fixed(c.context, c.context.size(c.input(i))) : length - 1 + past;
   if (at < -length || at >= length + past) fail("a sequence of ", length, " has no position ", at);
   return at < 0 ? at + length : at;
 }
@@ -107,7 +108,7 @@ void add_sequences(OnnxTable& t) {
     return one({});
   };
   t["SequenceLength"] = [](OnnxCall& c) -> Results {
-    return value_of(c.draft, std::ssize(c.sequence()));
+    return value_of(c.context, std::ssize(c.sequence()));
   };
   t["SequenceAt"] = [](OnnxCall& c) -> Results { return c.sequence()[position(c, 1, 0)]; };
   t["SequenceInsert"] = [](OnnxCall& c) {
@@ -134,7 +135,7 @@ void add_onnx_control(OnnxTable& t) {
   t.insert({{"If", branch}, {"Loop", loop}, {"Scan", scan}});
   t["OptionalGetElement"] = [](OnnxCall& c) { return Results(c.values); };
   t["OptionalHasElement"] = [](OnnxCall& c) -> Results {
-    return full(c.draft, {}, DType::boolean, c.has(0) ? 1 : 0);
+    return full(c.context, {}, DType::boolean, c.has(0) ? 1 : 0);
   };
   add_sequences(t);
 }

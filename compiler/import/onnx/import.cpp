@@ -5,7 +5,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "compiler/import/draft/intent.h"
+#include "compiler/import/context/intent.h"
 #include "compiler/import/onnx/call.h"
 #include "compiler/import/onnx/repairs.h"
 #include "compiler/import/onnx/weights.h"
@@ -135,7 +135,7 @@ Results import_at_any_batch(OnnxCall& call) {
         for (std::size_t i = 0; i < given.size(); ++i) {
           const Expr* x = std::get_if<Expr>(&given[i]);
           if (x == nullptr) continue;
-          call.values[i] = call.draft.stretch(*x, dim);
+          call.values[i] = call.context.stretch(*x, dim);
           changed = changed || call.input(i).id != x->id;
         }
       }
@@ -181,12 +181,13 @@ struct Passage {
 
 class Interpreter {
  public:
-  Interpreter(const OnnxModel& model, Draft& draft) : model_(&model), draft_(&draft) {}
+  Interpreter(const OnnxModel& model, ImportContext& context)
+      : model_(&model), context_(&context) {}
 
   /// Once the graph has its outputs.
   void refuse_doubted_gradients() const {
-    if (passages_.empty() || !wants_module_gradients(draft_->options())) return;
-    const GradientPaths paths(draft_->graph(), draft_->options());
+    if (passages_.empty() || !wants_module_gradients(context_->options())) return;
+    const GradientPaths paths(context_->graph(), context_->options());
     for (const auto& [source, doubt, operands, results] : passages_) {
       for (const Expr operand : operands) {
         if (std::ranges::any_of(results, [&](Expr y) { return paths.cross(operand.id, y.id); }))
@@ -202,12 +203,12 @@ class Interpreter {
     inputs.resize(graph.inputs.size());
     for (std::size_t i = 0; i < inputs.size(); ++i) scope.values[graph.inputs[i]] = inputs[i];
     for (const OnnxInitializer& each : graph.initializers) {
-      if (scope.depth > 0) scope.values[each.name] = draft_->constant(each.name, each.tensor);
+      if (scope.depth > 0) scope.values[each.name] = context_->constant(each.name, each.tensor);
     }
     for (const OnnxNode& node : graph.nodes) {
       const std::string source = scope.caller.empty() ? node.name : scope.caller;
       try {
-        draft_->set_source(source);
+        context_->set_source(source);
         run(resolve(node, scope), scope);
       } catch (const SymbolIsFixed&) {
         throw;
@@ -244,7 +245,7 @@ class Interpreter {
     inputs.reserve(node.inputs.size());
     for (const std::string& name : node.inputs) inputs.push_back(scope.find(name));
     for (const std::size_t i : node.repair.detached) inputs.at(i) = detach(tensor_in(inputs.at(i)));
-    Passage passage{draft_->source(), node.doubt};
+    Passage passage{context_->source(), node.doubt};
     for (std::size_t i = 0; i < inputs.size() && !node.doubt.cause.empty(); ++i) {
       if (node.doubt.inputs.empty() || std::ranges::count(node.doubt.inputs, i) > 0)
         std::ranges::copy(tensors_in(inputs[i]), std::back_inserter(passage.operands));
@@ -266,14 +267,14 @@ class Interpreter {
   std::vector<OnnxValue> run_importer(const OnnxNode& node, const Scope& scope,
                                       std::vector<OnnxValue> inputs) {
     const auto run_inner = [&](const OnnxGraph& graph, std::vector<OnnxValue> arguments) {
-      const std::string source = draft_->source();
+      const std::string source = context_->source();
       auto results =
           run(graph, {&scope, scope.opset, scope.depth + 1, scope.caller, scope.attributes},
               std::move(arguments));
-      draft_->set_source(source);
+      context_->set_source(source);
       return results;
     };
-    OnnxCall call{*draft_,  node, std::move(inputs), scope.opset, model_->is_from_pytorch(),
+    OnnxCall call{*context_, node, std::move(inputs), scope.opset, model_->is_from_pytorch(),
                   run_inner};
     const Results results = import_at_any_batch(call);
     for (const OnnxAttribute& attribute : node.attributes) {
@@ -299,46 +300,46 @@ class Interpreter {
     }
     const OnnxGraph& body = standard ? *standard : local->second;
     Scope inner{nullptr, body.opset != 0 ? body.opset : scope.opset, scope.depth + 1,
-                draft_->source(), node.attributes};
+                context_->source(), node.attributes};
     inner.attributes.insert(inner.attributes.end(), body.defaults.begin(), body.defaults.end());
     return run(body, std::move(inner), std::move(inputs));
   }
 
   const OnnxModel* model_;
-  Draft* draft_;
+  ImportContext* context_;
   std::int64_t calls_ = 0;
   std::vector<Passage> passages_;
 };
 
-Scope bind_weights(const OnnxWeights& weights, std::int64_t opset, Draft& draft) {
+Scope bind_weights(const OnnxWeights& weights, std::int64_t opset, ImportContext& context) {
   Scope scope{nullptr, opset};
-  for (const std::string& note : weights.notes) draft.note(note);
+  for (const std::string& note : weights.notes) context.note(note);
   for (const OnnxWeight& weight : weights.weights) {
-    draft.set_source(weight.name);
+    context.set_source(weight.name);
     if (!weight.transpose_of.empty()) {
       const Expr tied = tensor_in(scope.find(weight.transpose_of));
-      if (Leaf* leaf = draft.leaf_of(tied); leaf != nullptr && weight.name.starts_with("onnx::"))
+      if (Leaf* leaf = context.leaf_of(tied); leaf != nullptr && weight.name.starts_with("onnx::"))
         leaf->aliases.push_back(weight.name);
       scope.values[weight.name] = transpose(tied, 0, 1);
     } else if (weight.role == Role::constant && weight.tensor.type.shape.size() != 1) {
-      scope.values[weight.name] = draft.constant(weight.name, weight.tensor);
+      scope.values[weight.name] = context.constant(weight.name, weight.tensor);
     } else {  // a vector may turn out to be running statistics, which start out uniform
-      scope.values[weight.name] = draft.weight(weight.role, weight.name, weight.tensor);
+      scope.values[weight.name] = context.weight(weight.role, weight.name, weight.tensor);
     }
   }
   return scope;
 }
 
-void record_update(Draft& draft, const std::string& state, const OnnxValue& value) {
-  if (draft.options().inference) return;
+void record_update(ImportContext& context, const std::string& state, const OnnxValue& value) {
+  if (context.options().inference) return;
   const Expr next = detach(tensor_in(value));
-  const auto leaf = std::ranges::find(draft.graph().leaves, state, &Leaf::name);
-  if (leaf == draft.graph().leaves.end() || leaf->role != Role::state ||
-      draft.graph().type(leaf->value) != next.type()) {
+  const auto leaf = std::ranges::find(context.graph().leaves, state, &Leaf::name);
+  if (leaf == context.graph().leaves.end() || leaf->role != Role::state ||
+      context.graph().type(leaf->value) != next.type()) {
     fail("the model changes '", state, "', which is only supported for a buffer that no size ",
          "depends on");
   }
-  draft.graph().updates.push_back({state, next.id});
+  context.graph().updates.push_back({state, next.id});
 }
 
 Graph translate(OnnxModel model, const ImportOptions& options, const std::string& failed = "",
@@ -352,23 +353,24 @@ Graph translate(OnnxModel model, const ImportOptions& options, const std::string
   const std::vector<std::string> names = model.graph.outputs;
   if (names.empty()) fail("the model has no outputs");
   for (const auto& [state, value] : weights.updates) model.graph.outputs.push_back(value);
-  const auto append = [&](Draft& draft, const std::vector<Expr>& inputs) {
-    Interpreter interpreter(model, draft);
+  const auto append = [&](ImportContext& context, const std::vector<Expr>& inputs) {
+    Interpreter interpreter(model, context);
     const std::vector<OnnxValue> outputs =
-        interpreter.run(model.graph, bind_weights(weights, model.graph.opset, draft),
+        interpreter.run(model.graph, bind_weights(weights, model.graph.opset, context),
                         {inputs.begin(), inputs.end()});
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (!std::holds_alternative<Expr>(outputs[i]))
         fail("the output '", names[i], "' is no tensor");
       const bool numbered = names[i].find_first_not_of("0123456789") == std::string::npos;
-      draft.graph().outputs.push_back(
+      context.graph().outputs.push_back(
           {names.size() == 1 && numbered ? "output" : names[i], std::get<Expr>(outputs[i]).id});
     }
     std::size_t next = names.size();
-    for (const auto& [state, value] : weights.updates) record_update(draft, state, outputs[next++]);
-    if (pruned) draft.leave_out(pruned->outputs, pruned->reason, pruned->had_first);
+    for (const auto& [state, value] : weights.updates)
+      record_update(context, state, outputs[next++]);
+    if (pruned) context.leave_out(pruned->outputs, pruned->reason, pruned->had_first);
     interpreter.refuse_doubted_gradients();
-    refuse_computed_weights(weights, draft.graph(), options);
+    refuse_computed_weights(weights, context.graph(), options);
   };
   return build_graph(model.inputs, options, append, FixedBatch::freed_if_proved);
 }

@@ -13,10 +13,10 @@ Ints first_axes(std::size_t count) {
 }
 
 /// Going backwards from before the first element, ONNX starts at that element. Python takes none.
-Size backward_start(Draft& draft, const Size& start, const Size& size) {
+Size backward_start(ImportContext& context, const Size& start, const Size& size) {
   const bool is_before =
       start.constant().value_or(0) <= -kEndless ||
-      (start.constant().value_or(0) < kEndless && !draft.assume_at_most(0, start + size));
+      (start.constant().value_or(0) < kEndless && !context.assume_at_most(0, start + size));
   return is_before ? 0 : start;
 }
 
@@ -32,8 +32,8 @@ Results slice_of(OnnxCall& c) {
   }
   for (std::size_t i = 0; i < starts.size(); ++i) {
     const int dim = wrap_dim(axes[i], x.rank());
-    const Size start = steps[i] < 0 ? backward_start(c.draft, starts[i], x.size(dim)) : starts[i];
-    x = c.draft.range_of(x, dim, start, ends[i], steps[i]);
+    const Size start = steps[i] < 0 ? backward_start(c.context, starts[i], x.size(dim)) : starts[i];
+    x = c.context.range_of(x, dim, start, ends[i], steps[i]);
   }
   return x;
 }
@@ -42,8 +42,8 @@ Results gather_of(OnnxCall& c) {
   const Expr x = c.input(0);
   const Expr index = c.input(1);
   const int dim = c.axis(0, x.rank());
-  if (const Elements* known = c.draft.known(index); known != nullptr && known->size() == 1) {
-    return regroup(select(x, dim, c.draft.size(index)), dim, dim, index.shape());
+  if (const Elements* known = c.context.known(index); known != nullptr && known->size() == 1) {
+    return regroup(select(x, dim, c.context.size(index)), dim, dim, index.shape());
   }
   return take(x, dim, wrap_index(index, x.size(dim)));
 }
@@ -54,7 +54,7 @@ Results gather_nd(OnnxCall& c) {
   const int batch_dims = wrap_dim(c.integer("batch_dims", 0), index.rank());
   std::vector<Expr> indices = unstack(index, -1);
   for (int dim = batch_dims; dim-- > 0;) {
-    c.draft.require_equal(x.size(dim), index.size(dim));
+    c.context.require_equal(x.size(dim), index.size(dim));
     indices.insert(indices.begin(), positions(indices.at(indices.size() - 1), dim));
   }
   return take_many(x, 0, indices);
@@ -74,7 +74,7 @@ Results pad_of(OnnxCall& c) {
   const auto border =
       static_cast<Border>(c.choice("mode", {"constant", "reflect", "edge", "wrap"}));
   const Shape pads = c.list("pads", 1).value_or(Shape());
-  const double value = c.has(2) ? c.draft.number(c.input(2)) : c.number("value", 0);
+  const double value = c.has(2) ? c.context.number(c.input(2)) : c.number("value", 0);
   const Ints axes = c.fixed_list("axes", 3).value_or(first_axes(x.rank()));
   if (pads.size() != 2 * axes.size()) fail("the pads ", pads, " do not suit ", x.type());
   for (std::size_t i = 0; i < axes.size(); ++i) {
@@ -84,12 +84,12 @@ Results pad_of(OnnxCall& c) {
 }
 
 Results one_hot(OnnxCall& c) {
-  const Size depth = c.draft.size(c.input(1));
+  const Size depth = c.context.size(c.input(1));
   const int rank = c.input().rank() + 1;
   const int dim = c.axis(-1, rank);
   const Expr index = unsqueeze(wrap_index(cast(c.input(), DType::i64), depth), dim);
-  c.draft.freeze(c.input(2));
-  return where(eq(index, along(arange(c.draft, depth), dim, rank)), select(c.input(2), 0, 1),
+  c.context.freeze(c.input(2));
+  return where(eq(index, along(arange(c.context, depth), dim, rank)), select(c.input(2), 0, 1),
                select(c.input(2), 0, 0));
 }
 
@@ -108,7 +108,7 @@ Results tensor_scatter(OnnxCall& c) {
   Expr index = positions(c.input(1), dim);
   if (c.has(2)) index = index + along(c.input(2), 0, cache.rank());
   if (c.choice("mode", {"linear", "circular"}) == 1) {
-    index = pointwise("remainder", {index, value_of(c.draft, cache.size(dim))});
+    index = pointwise("remainder", {index, value_of(c.context, cache.size(dim))});
   }
   return scatter_elements(cache, dim, broadcast_to(index, c.input(1).shape()), c.input(1));
 }
@@ -131,14 +131,14 @@ void add_onnx_indexing(OnnxTable& t) {
   t["ScatterND"] = [](OnnxCall& c) -> Results {
     return put_many(c.input(0), 0, unstack(c.input(1), -1), c.input(2), scattering(c));
   };
-  t["NonZero"] = [](OnnxCall& c) -> Results { return stack(c.draft.nonzero(c.input()), 0); };
+  t["NonZero"] = [](OnnxCall& c) -> Results { return stack(c.context.nonzero(c.input()), 0); };
   t["Compress"] = [](OnnxCall& c) -> Results {
     const Expr x =
         c.attribute("axis") != nullptr ? c.input() : flatten(c.input(), 0, c.input().rank());
-    return take(x, c.axis(0, x.rank()), c.draft.nonzero(c.input(1))[0]);
+    return take(x, c.axis(0, x.rank()), c.context.nonzero(c.input(1))[0]);
   };
   t["Trilu"] = [](OnnxCall& c) -> Results {
-    return triangle(c.input(), c.has(1) ? c.draft.size(c.input(1)) : 0, c.flag("upper", true));
+    return triangle(c.input(), c.has(1) ? c.context.size(c.input(1)) : 0, c.flag("upper", true));
   };
 }
 

@@ -34,7 +34,7 @@ Results batch_normalization(OnnxCall& c) {
                         c.number("epsilon", 1e-5),
                         1 - c.number("momentum", 0.9),
                         c.from_pytorch};
-  const BatchNormResult result = c.draft.batch_norm(c.input(), layer, training);
+  const BatchNormResult result = c.context.batch_norm(c.input(), layer, training);
   Results results(std::vector{result.y, result.running_mean, result.running_variance});
   results.values.resize(5);  // old opsets' saved statistics, which have no defined meaning
   return results;
@@ -70,21 +70,21 @@ Results group_normalization(OnnxCall& c) {
 
 Results drop(OnnxCall& c) {
   c.ignore("seed");
-  const double ratio = c.has(1) ? c.draft.number(c.input(1)) : c.number("ratio", 0.5);
+  const double ratio = c.has(1) ? c.context.number(c.input(1)) : c.number("ratio", 0.5);
   // PyTorch gives no mode before opset 12, or inside attention, and then means that it drops.
-  const bool training = c.has(2) ? c.draft.number(c.input(2)) != 0 : c.from_pytorch;
-  const auto [y, mask] = c.draft.dropout(c.input(), ratio, training);
+  const bool training = c.has(2) ? c.context.number(c.input(2)) != 0 : c.from_pytorch;
+  const auto [y, mask] = c.context.dropout(c.input(), ratio, training);
   return std::vector{y, c.opset < 10 ? cast(mask, y.dtype()) : mask};
 }
 
 Results class_loss(OnnxCall& c) {
   ClassLoss loss{c.optional(2)};
-  if (c.has(2)) c.draft.freeze(c.input(2));
+  if (c.has(2)) c.context.freeze(c.input(2));
   if (const auto* index = c.find<std::int64_t>("ignore_index")) loss.ignore_index = *index;
   loss.reduction = std::array{Reduction::mean, Reduction::sum,
                               Reduction::none}[c.choice("reduction", {"mean", "sum", "none"})];
   // A sum may have been divided by a batch size of 1, which leaves no trace.
-  if (loss.reduction != Reduction::sum) c.draft.pools_batch();
+  if (loss.reduction != Reduction::sum) c.context.pools_batch();
   if (c.node.op == "NegativeLogLikelihoodLoss") return nll_loss(c.input(0), c.input(1), loss);
   return std::vector{cross_entropy(c.input(0), c.input(1), loss), log_softmax(c.input(), 1)};
 }
@@ -137,7 +137,7 @@ Results recurrent(OnnxCall& c) {
     layer.reverse = way == 1 || direction == 1;
     const auto initial = [&](std::size_t i) {
       return c.has(i) ? select(swapped(c.input(i)), 0, direction)
-                      : full(c.draft, {x.size(1), layer.state_weight.size(1)}, x.dtype(), 0);
+                      : full(c.context, {x.size(1), layer.state_weight.size(1)}, x.dtype(), 0);
     };
     RecurrentState state{initial(5), initial(6)};
     outputs.push_back(recur(x, layer, state));
@@ -164,7 +164,7 @@ void add_onnx_layers(OnnxTable& t) {
             {"RNN", recurrent}});
   t["MatMul"] = [](OnnxCall& c) -> Results { return matmul(c.input(0), c.input(1)); };
   t["Det"] = [](OnnxCall& c) -> Results {
-    return opaque(c.draft, "aten::linalg_det", {{"A", c.input()}});
+    return opaque(c.context, "aten::linalg_det", {{"A", c.input()}});
   };
   t["Einsum"] = [](OnnxCall& c) -> Results {
     return einsum(c.get<std::string>("equation"), c.inputs());

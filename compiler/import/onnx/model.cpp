@@ -9,10 +9,10 @@
 #include <cstring>
 #include <set>
 
+#include "compiler/import/context/stack_trace.h"
 #include "compiler/import/onnx/repairs.h"
-#include "compiler/import/torch/stack_trace.h"
-#include "runtime/files/mapped_file.h"
-#include "runtime/plan/fail.h"
+#include "runtime/io/mapped_file.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -12,7 +12,7 @@
 #include <variant>
 #include <vector>
 
-#include "compiler/import/draft/inputs.h"
+#include "compiler/import/context/inputs.h"
 #include "compiler/import/onnx/records.h"
 
 namespace koila {

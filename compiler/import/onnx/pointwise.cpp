@@ -63,7 +63,7 @@ Results cast_to(OnnxCall& c) {
   constexpr std::int64_t kPyTorchBfloat16 = 15;
   const std::int64_t code = c.get<std::int64_t>("to");
   if (!c.from_pytorch || code != kPyTorchBfloat16) return convert(c, onnx_dtype(code));
-  c.draft.note("the exporter wrote a cast to bfloat16 as one to COMPLEX128; read it as bfloat16");
+  c.context.note("the exporter wrote a cast to bfloat16 as one to COMPLEX128; read it as bfloat16");
   return convert(c, DType::bf16);
 }
 
@@ -78,7 +78,7 @@ Results clip(OnnxCall& c) {
 Results is_inf(OnnxCall& c) {
   const Expr x = c.input();
   const auto wanted = [&](std::string_view name) {
-    return full(c.draft, {}, DType::boolean, c.flag(name, true) ? 1 : 0);
+    return full(c.context, {}, DType::boolean, c.flag(name, true) ? 1 : 0);
   };
   const Expr side =
       where(lt(x, scalar_like(x, 0)), wanted("detect_negative"), wanted("detect_positive"));
@@ -88,7 +88,7 @@ Results is_inf(OnnxCall& c) {
 Results bit_shift(OnnxCall& c) {
   const Expr x = c.input();
   const Expr factor =
-      pointwise("pow", {value_of(c.draft, 2), cast(clamp(c.input(1), 0, 32), DType::i64)});
+      pointwise("pow", {value_of(c.context, 2), cast(clamp(c.input(1), 0, 32), DType::i64)});
   if (x.dtype() != DType::u8) fail("it takes unsigned integers, not ", x.type());
   const Expr wide = cast(x, DType::i64);
   return cast(c.choice("direction", {"LEFT", "RIGHT"}) == 0 ? wide * factor : wide / factor,
@@ -100,11 +100,11 @@ Expr spread(OnnxCall& c, Expr values) {
   const Expr x = c.input();
   const std::int64_t axis = c.integer("axis", 1);
   const std::int64_t block = c.integer("block_size", 0);
-  c.draft.freeze(values);
+  c.context.freeze(values);
   if (product(values.shape()) == 1) return reshape(values, {});
   const int dim = wrap_dim(axis, x.rank());
   if (block <= 0) return along(values, dim, x.rank());
-  return take(values, dim, arange(c.draft, x.size(dim)) / value_of(c.draft, block));
+  return take(values, dim, arange(c.context, x.size(dim)) / value_of(c.context, block));
 }
 
 Results dequantize(OnnxCall& c) {

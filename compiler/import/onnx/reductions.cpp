@@ -28,7 +28,7 @@ Results reduce(OnnxCall& c) {
   const Expr x = c.input();
   Dims dims = wrap_dims(c.fixed_list("axes", 1).value_or(Ints()), x.rank());
   if (!c.flag("noop_with_empty_axes") && dims.empty()) dims = all_dims(x);
-  if (c.node.op == "ReduceMean") c.draft.pools_batch();
+  if (c.node.op == "ReduceMean") c.context.pools_batch();
   const bool picks_one =
       c.node.repair.picks_one && (c.node.op == "ReduceMax" || c.node.op == "ReduceMin");
   const Expr y = picks_one && dims.size() == 1
@@ -42,13 +42,13 @@ Results arg_extreme(OnnxCall& c) {
   const int dim = c.axis(0, x.rank());
   const bool last = c.flag("select_last_index");
   Expr index = first_extreme(last ? flip(x, dim) : x, dim, c.node.op == "ArgMax").second;
-  if (last) index = value_of(c.draft, x.size(dim) - 1) - index;
+  if (last) index = value_of(c.context, x.size(dim) - 1) - index;
   return c.flag("keepdims", true) ? index : squeeze(index, dim);
 }
 
 Results top(OnnxCall& c) {
   c.ignore("sorted");  // any order will do where it is 0
-  const Size k = c.has(1) ? c.draft.size(c.input(1)) : Size(c.get<std::int64_t>("k"));
+  const Size k = c.has(1) ? c.context.size(c.input(1)) : Size(c.get<std::int64_t>("k"));
   const auto [values, indices] =
       topk(c.input(), c.axis(-1, c.input().rank()), k, c.flag("largest", true));
   return std::vector{values, indices};
@@ -56,7 +56,7 @@ Results top(OnnxCall& c) {
 
 Results cumulative(OnnxCall& c) {
   Expr x = c.input();
-  const int dim = wrap_dim(fixed(c.draft, c.draft.size(c.input(1))), x.rank());
+  const int dim = wrap_dim(fixed(c.context, c.context.size(c.input(1))), x.rank());
   const bool adds = c.node.op == "CumSum";
   const bool reverse = c.flag("reverse");
   if (reverse) x = flip(x, dim);

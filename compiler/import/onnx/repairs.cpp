@@ -4,8 +4,8 @@
 #include <cmath>
 #include <set>
 
-#include "compiler/import/torch/stack_trace.h"
-#include "compiler/ops/operator.h"
+#include "compiler/import/context/stack_trace.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 namespace {
@@ -116,13 +116,13 @@ void repair_paired_extremes(OnnxGraph& graph) {
 }
 
 /// A mask of zeros and the lowest number, with minus infinity for that number.
-Expr hiding(Draft& draft, Expr mask) {
+Expr hiding(ImportContext& context, Expr mask) {
   const Expr hidden = scalar_like(mask, -HUGE_VAL);
   const Expr shown = scalar_like(mask, 0.0);
-  const Node* made = draft.producer_of(mask);
+  const Node* made = context.producer_of(mask);
   if (made == nullptr || made->op->opcode != Opcode::where)
     return where(eq(mask, shown), shown, hidden);
-  return where(draft[made->operands[0]], shown, hidden);
+  return where(context[made->operands[0]], shown, hidden);
 }
 
 }  // namespace
@@ -158,19 +158,19 @@ void repair_from_patterns(OnnxGraph& graph) {
 
 Results import_repaired(OnnxCall& call, Results (*importer)(OnnxCall&)) {
   const OnnxRepair& repair = call.node.repair;
-  if (repair.mask_hides) call.values.at(1) = hiding(call.draft, call.input(1));
+  if (repair.mask_hides) call.values.at(1) = hiding(call.context, call.input(1));
   Results results = importer(call);
   if (repair.zeroes_hidden_rows) {
     const Expr shares = tensor_in(results.values.at(0));
     return where(pointwise("isnan", {shares}), scalar_like(shares, 0), shares);
   }
-  if (repair.padding_row && !call.draft.options().inference) {
+  if (repair.padding_row && !call.context.options().inference) {
     const Expr rows = tensor_in(results.values.at(0));
     const Expr padding =
-        eq(cast(call.input(1), DType::i64), value_of(call.draft, *repair.padding_row));
+        eq(cast(call.input(1), DType::i64), value_of(call.context, *repair.padding_row));
     if (!call.node.call) {
-      call.draft.note(concat("row ", *repair.padding_row, " of ", call.node.inputs[0],
-                             " is its only row of zeros; took it for the padding_idx"));
+      call.context.note(concat("row ", *repair.padding_row, " of ", call.node.inputs[0],
+                               " is its only row of zeros; took it for the padding_idx"));
     }
     return where(unsqueeze(padding, -1), detach(rows), rows);
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

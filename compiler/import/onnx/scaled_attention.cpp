@@ -41,8 +41,9 @@ std::optional<Expr> mask_of(OnnxCall& c, Expr query, Expr key,
     }
   };
   if (causal_offset)
-    restrict_to(le(arange(c.draft, keys), positions(query, 2) + value_of(c.draft, *causal_offset)));
-  if (c.has(6)) restrict_to(lt(arange(c.draft, keys), along(c.input(6), 0, 4)));
+    restrict_to(
+        le(arange(c.context, keys), positions(query, 2) + value_of(c.context, *causal_offset)));
+  if (c.has(6)) restrict_to(lt(arange(c.context, keys), along(c.input(6), 0, 4)));
   return mask;
 }
 
@@ -50,7 +51,7 @@ std::optional<Expr> mask_of(OnnxCall& c, Expr query, Expr key,
 std::pair<Expr, Expr> staged_weights(OnnxCall& c, Expr query, Expr key,
                                      const AttentionOptions& options, DType precision) {
   const double scale =
-      options.scale ? *options.scale : 1 / std::sqrt(fixed(c.draft, query.size(3)));
+      options.scale ? *options.scale : 1 / std::sqrt(fixed(c.context, query.size(3)));
   std::vector stages{matmul(query * scale, transpose(repeat_heads(key, query.size(1)), 2, 3))};
   const double cap = c.number("softcap", 0);
   stages.push_back(cap > 0 ? pointwise("tanh", {stages[0] / cap}) * cap : stages[0]);

@@ -16,22 +16,22 @@ StoredTensor store_vector(DType dtype, const Numbers& numbers) {
 
 Results constant(OnnxCall& c) {
   const std::string name = c.wants(0) ? c.node.outputs[0] : "";
-  if (const auto* x = c.find<std::int64_t>("value_int")) return value_of(c.draft, *x);
-  if (const auto* x = c.find<double>("value_float")) return full(c.draft, {}, DType::f32, *x);
+  if (const auto* x = c.find<std::int64_t>("value_int")) return value_of(c.context, *x);
+  if (const auto* x = c.find<double>("value_float")) return full(c.context, {}, DType::f32, *x);
   if (const auto* x = c.find<Ints>("value_ints")) {
-    return c.draft.constant(name, store_vector<std::int64_t>(DType::i64, *x));
+    return c.context.constant(name, store_vector<std::int64_t>(DType::i64, *x));
   }
   if (const auto* x = c.find<std::vector<double>>("value_floats")) {
-    return c.draft.constant(name, store_vector<float>(DType::f32, *x));
+    return c.context.constant(name, store_vector<float>(DType::f32, *x));
   }
-  return c.draft.constant(name, c.get<StoredTensor>("value"));
+  return c.context.constant(name, c.get<StoredTensor>("value"));
 }
 
 Results constant_of_shape(OnnxCall& c) {
   const auto* value = c.find<StoredTensor>("value");
-  if (value == nullptr) return full(c.draft, c.draft.sizes(c.input()), DType::f32, 0);
+  if (value == nullptr) return full(c.context, c.context.sizes(c.input()), DType::f32, 0);
   if (count_of(*value) != 1) fail("its value must be one number, not ", value->type);
-  return full(c.draft, c.draft.sizes(c.input()), value->type.dtype, element_of(*value, 0));
+  return full(c.context, c.context.sizes(c.input()), value->type.dtype, element_of(*value, 0));
 }
 
 DType dtype_or(OnnxCall& c, DType absent) {
@@ -42,7 +42,7 @@ DType dtype_or(OnnxCall& c, DType absent) {
 Results eye_like(OnnxCall& c) {
   const Expr x = c.input();
   if (x.rank() != 2) fail("it takes a matrix, not ", x.type());
-  const Expr ones = eq(positions(x, 0) + value_of(c.draft, c.integer("k", 0)), positions(x, 1));
+  const Expr ones = eq(positions(x, 0) + value_of(c.context, c.integer("k", 0)), positions(x, 1));
   return cast(ones, dtype_or(c, x.dtype()));
 }
 
@@ -53,10 +53,10 @@ Results random(OnnxCall& c) {
   const Shape shape = like ? c.input().shape() : as_sizes(c.get<Ints>("shape"));
   const DType dtype = dtype_or(c, like ? c.input().dtype() : DType::f32);
   if (c.node.op.starts_with("RandomNormal")) {
-    return cast(gaussian(c.draft, shape) * c.number("scale", 1) + c.number("mean", 0), dtype);
+    return cast(gaussian(c.context, shape) * c.number("scale", 1) + c.number("mean", 0), dtype);
   }
   const double low = c.number("low", 0);
-  return cast(uniform(c.draft, shape) * (c.number("high", 1) - low) + low, dtype);
+  return cast(uniform(c.context, shape) * (c.number("high", 1) - low) + low, dtype);
 }
 
 Results shape(OnnxCall& c) {
@@ -66,17 +66,17 @@ Results shape(OnnxCall& c) {
   };
   const int start = bound(c.integer("start", 0));
   const int end = std::max(start, bound(c.integer("end", rank)));
-  return c.draft.vector_of(part_of(c.input().shape(), start, end));
+  return c.context.vector_of(part_of(c.input().shape(), start, end));
 }
 
 Results reshape_to(OnnxCall& c) {
   const Expr x = c.input();
-  Shape shape = c.draft.sizes(c.input(1));
+  Shape shape = c.context.sizes(c.input(1));
   const bool zero_is_size = c.flag("allowzero");
   for (int dim = 0; dim < std::ssize(shape); ++dim) {
     if (shape[dim] == 0 && !zero_is_size) shape[dim] = x.size(dim);
   }
-  return c.draft.view(x, shape);
+  return c.context.view(x, shape);
 }
 
 Results to_matrix(OnnxCall& c) {
@@ -140,20 +140,22 @@ void add_onnx_shapes(OnnxTable& t) {
             {"Transpose", reorder},
             {"Split", split_up}});
   t["Identity"] = [](OnnxCall& c) { return Results(c.values); };
-  t["Size"] = [](OnnxCall& c) -> Results { return value_of(c.draft, product(c.input().shape())); };
+  t["Size"] = [](OnnxCall& c) -> Results {
+    return value_of(c.context, product(c.input().shape()));
+  };
   t["Range"] = [](OnnxCall& c) -> Results {
     c.ignore("stash_type");
-    Draft& d = c.draft;
+    ImportContext& d = c.context;
     return range(d, d.scalar(c.input(0)), d.scalar(c.input(1)), d.scalar(c.input(2)),
                  c.input().dtype());
   };
   t["Expand"] = [](OnnxCall& c) -> Results {
-    return broadcast_to(c.input(),
-                        broadcast_shapes(c.draft, c.input().shape(), c.draft.sizes(c.input(1))));
+    return broadcast_to(
+        c.input(), broadcast_shapes(c.context, c.input().shape(), c.context.sizes(c.input(1))));
   };
-  t["Tile"] = [](OnnxCall& c) -> Results { return tile(c.input(), c.draft.sizes(c.input(1))); };
+  t["Tile"] = [](OnnxCall& c) -> Results { return tile(c.input(), c.context.sizes(c.input(1))); };
   t["Concat"] = [](OnnxCall& c) -> Results {
-    return c.draft.join(c.inputs(), c.axis(0, c.input().rank()));
+    return c.context.join(c.inputs(), c.axis(0, c.input().rank()));
   };
   t["DepthToSpace"] = [](OnnxCall& c) -> Results {
     return depth_to_space(c.input(), c.integer("blocksize", 0),

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <set>
 
-#include "compiler/import/draft/intent.h"
+#include "compiler/import/context/intent.h"
 #include "compiler/import/onnx/restore.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

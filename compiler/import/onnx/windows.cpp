@@ -8,7 +8,7 @@
 #include "compiler/import/compose/formulas.h"
 #include "compiler/import/compose/opaque.h"
 #include "compiler/import/compose/resize.h"
-#include "compiler/import/draft/suppression.h"
+#include "compiler/import/context/suppression.h"
 #include "compiler/import/onnx/call.h"
 
 namespace koila {
@@ -65,12 +65,12 @@ Results transposed(OnnxCall& c) {
       const Size size = x.size(static_cast<int>(i) + 2);
       const Size whole = (size - 1) * geometry.stride[i] + geometry.span(i) + extra[i];
       const std::int64_t total =
-          fixed(c.draft, whole - (wanted.empty() ? size * geometry.stride[i] : wanted[i]));
+          fixed(c.context, whole - (wanted.empty() ? size * geometry.stride[i] : wanted[i]));
       const std::int64_t cropped = std::max<std::int64_t>(total, 0);
       geometry.before[i] = mode == AutoPad::same_upper ? cropped / 2 : cropped - cropped / 2;
       geometry.after[i] = total - geometry.before[i];
     }
-    geometry.after[i] = fixed(c.draft, Size(geometry.after[i]) - extra[i]);
+    geometry.after[i] = fixed(c.context, Size(geometry.after[i]) - extra[i]);
   }
   check_geometry(x, geometry);
   return convolve_transposed(x, c.input(1), c.optional(2), geometry, c.integer("group", 1));
@@ -87,11 +87,11 @@ Results max_pooling(OnnxCall& c) {
     std::ranges::reverse(spatial);
     Dims order = dims_between(0, x.rank() - 2);
     std::ranges::reverse(order);
-    indices =
-        take(reshape(permute(reshape(arange(c.draft, area), spatial), order), {area}), 0, indices);
+    indices = take(reshape(permute(reshape(arange(c.context, area), spatial), order), {area}), 0,
+                   indices);
   }
-  const Expr channel = positions(x, 0) * value_of(c.draft, x.size(1)) + positions(x, 1);
-  return std::vector{values, indices + channel * value_of(c.draft, area)};
+  const Expr channel = positions(x, 0) * value_of(c.context, x.size(1)) + positions(x, 1);
+  return std::vector{values, indices + channel * value_of(c.context, area)};
 }
 
 Results lp_pool(OnnxCall& c) {
@@ -128,7 +128,7 @@ Resizing resizing(OnnxCall& c) {
 
 /// Replaces sizes by the nearest ones that keep the aspect ratio, and gives their one scale.
 double keep_aspect(OnnxCall& c, const Dims& dims, Shape& sizes, bool not_larger) {
-  const auto real = [&](const Size& size) { return static_cast<double>(fixed(c.draft, size)); };
+  const auto real = [&](const Size& size) { return static_cast<double>(fixed(c.context, size)); };
   std::vector<double> ratios;
   ratios.reserve(dims.size());
   for (std::size_t i = 0; i < dims.size(); ++i)
@@ -148,12 +148,12 @@ Results resize_to(OnnxCall& c) {
   const std::size_t scales_at = c.opset < 11 ? 1 : 2;
   std::vector<double> scales;
   if (const auto* given = c.find<std::vector<double>>("scales")) scales = *given;
-  if (c.has(scales_at)) scales = c.draft.numbers(c.input(scales_at));
-  Shape sizes = scales.empty() ? c.draft.sizes(c.input(3)) : Shape();
+  if (c.has(scales_at)) scales = c.context.numbers(c.input(scales_at));
+  Shape sizes = scales.empty() ? c.context.sizes(c.input(3)) : Shape();
   if (dims.empty() || scales.size() + sizes.size() != dims.size())
     fail("its sizes do not suit ", x.type());
   for (std::size_t i = 0; i < scales.size(); ++i)
-    sizes.push_back(scaled_size(c.draft, x.size(dims[i]), scales[i]));
+    sizes.push_back(scaled_size(c.context, x.size(dims[i]), scales[i]));
   const std::size_t policy =
       c.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
   if (policy != 0 && scales.empty())
@@ -172,7 +172,7 @@ Results grid_sample(OnnxCall& c) {
   const std::size_t mode =
       c.choice("mode", {"linear", "nearest", "cubic", "bilinear", "nearest", "bicubic"}) % 3;
   return opaque(
-      c.draft, "aten::grid_sampler",
+      c.context, "aten::grid_sampler",
       {{"input", c.input(0)},
        {"grid", cast(c.input(1), c.input().dtype())},
        {"interpolation_mode", number(mode)},
@@ -186,10 +186,10 @@ Results non_max_suppression(OnnxCall& c) {
   const Expr corners = c.flag("center_point_box")
                            ? cat({halves[0] - halves[1] / 2.0, halves[0] + halves[1] / 2.0}, -1)
                            : cat({pointwise("minimum", halves), pointwise("maximum", halves)}, -1);
-  Suppression how{.limit = c.has(2) ? fixed(c.draft, c.draft.size(c.input(2))) : 0};
-  if (c.has(3)) how.overlap = c.draft.number(c.input(3));
-  if (c.has(4)) how.least_score = c.draft.number(c.input(4));
-  return stack(suppress(c.draft, corners, c.input(1), how), 1);
+  Suppression how{.limit = c.has(2) ? fixed(c.context, c.context.size(c.input(2))) : 0};
+  if (c.has(3)) how.overlap = c.context.number(c.input(3));
+  if (c.has(4)) how.least_score = c.context.number(c.input(4));
+  return stack(suppress(c.context, corners, c.input(1), how), 1);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

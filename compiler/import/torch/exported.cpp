@@ -7,10 +7,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "compiler/import/aten/assumptions.h"
+#include "compiler/import/context/stack_trace.h"
+#include "compiler/import/torch/aten/assumptions.h"
 #include "compiler/import/torch/shared_storage.h"
-#include "compiler/import/torch/stack_trace.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "compiler/import/aten/program.h"
 #include "compiler/import/torch/archive.h"
+#include "compiler/import/torch/aten/program.h"
 
 namespace koila {
 

@@ -9,9 +9,9 @@
 #include <algorithm>
 #include <mutex>
 
-#include "compiler/import/draft/intent.h"
+#include "compiler/import/context/intent.h"
 #include "compiler/import/torch/shared_storage.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 namespace jit = torch::jit;
 using caffe2::serialize::PyTorchStreamReader;
 
-constexpr int kMaxNesting = 128;
+constexpr int kMaxBlockNesting = 128;
 
 DType dtype_of(const at::Tensor& tensor) {
   return aten_dtype(static_cast<std::int64_t>(tensor.scalar_type()));
@@ -54,7 +54,7 @@ class Converter {
 
   AtenValue value(const c10::IValue& held, const std::string& path, Role role = Role::constant,
                   int depth = 0) {
-    if (depth > kMaxNesting) fail("its modules nest more than ", kMaxNesting, " deep");
+    if (depth > kMaxBlockNesting) fail("its modules nest more than ", kMaxBlockNesting, " deep");
     if (!is_plain(held)) fail(path, " is a ", held.tagKind(), ", which is not supported");
     if (held.isTensor())
       return held.toTensor().defined() ? weight(held.toTensor(), path, role) : AtenValue();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compiler/import/aten/program.h"
+#include "compiler/import/torch/aten/program.h"
 
 namespace koila {
 

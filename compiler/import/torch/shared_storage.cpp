@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
-#include "compiler/import/draft/intent.h"
-#include "runtime/plan/fail.h"
+#include "compiler/import/context/intent.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/execute/tensor_types.h"
-#include "runtime/plan/attention_scratch.h"
+#include "runtime/cost/attention_scratch.h"
+#include "runtime/kernels/tensor_types.h"
 
 namespace koila::attention {
 namespace {
@@ -124,14 +124,14 @@ Partial rows_of(const Partial& whole, const Block& block) {
   return {rows(whole.out), rows(whole.peak), rows(whole.sum)};
 }
 
-Tensor widened(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
+Tensor to_opmath(const Tensor& x) { return x.to(at::toOpMathType(x.scalar_type())); }
 
 }  // namespace
 
 Array array_of(const Tensor& tensor) {
   return {tensor.data_ptr(), dtype_of(tensor.scalar_type()),
-          Dims(tensor.sizes().begin(), tensor.sizes().end()),
-          Dims(tensor.strides().begin(), tensor.strides().end())};
+          DimVector(tensor.sizes().begin(), tensor.sizes().end()),
+          DimVector(tensor.strides().begin(), tensor.strides().end())};
 }
 
 std::vector<Limit> limits_of(const std::vector<std::pair<Tensor, Tensor>>& on_host) {
@@ -163,7 +163,7 @@ void merge(const Partial& total, const Partial& part) {
 void forward_in_blocks(const Tensors& all, int capability) {
   const std::vector<Block> blocks = blocks_of(all);
   const bool merges = !std::ranges::all_of(blocks, &Block::first);
-  const Partial whole = partial_of(merges ? widened(all.out) : all.out, all.statistics);
+  const Partial whole = partial_of(merges ? to_opmath(all.out) : all.out, all.statistics);
   for (const Block& block : blocks) {
     if (block.keys.size() == 0) {
       const Partial rows = rows_of(whole, block);
@@ -197,7 +197,7 @@ void backward_in_blocks(const Tensors& all, const Tensor& out_gradient, const Gr
   conditions.bias_gradient = gradients[3].defined();
   sums = sums || all.bias.defined() || kernel_for(conditions) == Kernel::products;
   Gradients totals = gradients;
-  for (Tensor& total : totals) total = sums && total.defined() ? widened(total) : total;
+  for (Tensor& total : totals) total = sums && total.defined() ? to_opmath(total) : total;
 
   const Partial whole = partial_of(all.out, all.statistics);
   for (const Block& block : blocks) {

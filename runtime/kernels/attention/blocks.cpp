@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/plan/attention_scratch.h"
+#include "runtime/cost/attention_scratch.h"
 
 namespace koila::attention {
 namespace {

@@ -6,11 +6,11 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/cost/attention_scratch.h"
 #include "runtime/kernels/cpu/gemm_blocks.h"
 #include "runtime/kernels/cpu/host.h"
 #include "runtime/kernels/cpu/vectorised.h"
-#include "runtime/plan/attention_scratch.h"
-#include "runtime/plan/float_math.h"
+#include "runtime/kernels/float_math.h"
 
 namespace koila::attention {
 namespace {

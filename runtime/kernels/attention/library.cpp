@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/cuda/capability.h"
 #include "runtime/kernels/attention/aten_attention.h"
 #include "runtime/kernels/attention/cpu_attention.h"
+#include "runtime/kernels/cuda/cudart/capability.h"
 
 namespace koila::attention {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "runtime/cost/scratch_limits.h"
 #include "runtime/kernels/backend.h"
-#include "runtime/plan/scratch_limits.h"
 
 namespace koila::cpu {
 

@@ -2,20 +2,21 @@
 
 #include <algorithm>
 
+#include "runtime/cost/scratch_limits.h"
 #include "runtime/kernels/cpu/forms.h"
 #include "runtime/kernels/cpu/host.h"
 #include "runtime/kernels/kernels.h"
 #include "runtime/kernels/map.h"
-#include "runtime/plan/scratch_limits.h"
 
 namespace koila::cpu {
 namespace {
 
 Array array_of(const Matrix& matrix, std::int64_t offset, std::int64_t rows, std::int64_t columns) {
-  return {.data = advance(matrix.data, matrix.dtype, offset),
-          .dtype = matrix.dtype,
-          .sizes = {rows, columns},
-          .strides = matrix.transposed ? Dims{1, matrix.leading} : Dims{matrix.leading, 1}};
+  return {
+      .data = advance(matrix.data, matrix.dtype, offset),
+      .dtype = matrix.dtype,
+      .sizes = {rows, columns},
+      .strides = matrix.transposed ? DimVector{1, matrix.leading} : DimVector{matrix.leading, 1}};
 }
 
 Array block_of(const Array& array, std::int64_t row, std::int64_t column) {

@@ -7,7 +7,7 @@
 namespace koila::cpu {
 
 /// Reduces read(0) to read(count - 1) in whatever order vectorises. NaN wins a maximum or minimum.
-template <Reduction Kind, class T, class Reader>
+template <ReduceOp Kind, class T, class Reader>
 T reduce_run(int count, const Reader& read) {
   T result = identity_of<T>(Kind);
   int unordered = 0;
@@ -15,13 +15,13 @@ T reduce_run(int count, const Reader& read) {
     for (int i = 0; i < count; ++i) {
       result = combine(Kind, result, read(i));
     }
-  } else if constexpr (Kind == Reduction::sum) {
+  } else if constexpr (Kind == ReduceOp::sum) {
 #pragma omp simd reduction(+ : result)
     for (int i = 0; i < count; ++i) {
       result += read(i);
     }
   } else {
-    constexpr T kSign = Kind == Reduction::max ? 1 : -1;
+    constexpr T kSign = Kind == ReduceOp::max ? 1 : -1;
     result *= kSign;
 #pragma omp simd reduction(max : result) reduction(| : unordered)
     for (int i = 0; i < count; ++i) {

@@ -25,12 +25,12 @@ template <class T>
 void softmax_row(T* out, const T* x, std::int64_t length, bool zero_masked) {
   using W = Wide<T>;
   constexpr int kPiece = 1024;  // short enough for a sum in W
-  W top = identity_of<W>(Reduction::max);
+  W top = identity_of<W>(ReduceOp::max);
   for_each_piece<kPiece>(0, length, [&](std::int64_t start, int count) {
     const auto read = [&](int i) { return convert<W>(x[start + i]); };
-    top = combine(Reduction::max, top, reduce_run<Reduction::max, W>(count, read));
+    top = combine(ReduceOp::max, top, reduce_run<ReduceOp::max, W>(count, read));
   });
-  if (zero_masked && top == identity_of<W>(Reduction::max)) {
+  if (zero_masked && top == identity_of<W>(ReduceOp::max)) {
     std::fill_n(out, length, T{});
     return;
   }
@@ -38,7 +38,7 @@ void softmax_row(T* out, const T* x, std::int64_t length, bool zero_masked) {
   const auto exponential = [&](std::int64_t i) { return float_math::exp(convert<W>(x[i]) - top); };
   double sum = 0;
   for_each_piece<kPiece>(0, length, [&](std::int64_t start, int count) {
-    sum += reduce_run<Reduction::sum, W>(count, [&](int i) {
+    sum += reduce_run<ReduceOp::sum, W>(count, [&](int i) {
       const W value = exponential(start + i);
       if constexpr (!kIsHalf<T>) {
         out[start + i] = value;
@@ -99,7 +99,7 @@ bool topk_over_bar(float* out, std::int64_t* indices, std::int64_t k, const floa
     for (int lane = 0; lane < kLanes; ++lane)
       reached[lane] += static_cast<int>(other >= best[lane]);
   }
-  const float bar = reduce_run<Reduction::max, float>(kLanes, [&](int lane) {
+  const float bar = reduce_run<ReduceOp::max, float>(kLanes, [&](int lane) {
     return reached[lane] >= k ? best[lane] : -std::numeric_limits<float>::infinity();
   });
 

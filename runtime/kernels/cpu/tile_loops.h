@@ -29,6 +29,6 @@ CopyLoop store_loop(DType compute, DType to);
 
 /// Folds a value into totals, of which there is one for each row, for each column, or for both.
 using ReduceLoop = void (*)(void* totals, const void* value, TileShape shape);
-ReduceLoop reduce_loop(DType compute, Reduction reduction, bool over_columns);
+ReduceLoop reduce_loop(DType compute, ReduceOp reduction, bool over_columns);
 
 }  // namespace koila::cpu

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "runtime/cost/scratch_limits.h"
 #include "runtime/kernels/cpu/tile_loops.h"
 #include "runtime/kernels/cpu/tiling.h"
-#include "runtime/plan/scratch_limits.h"
 
 namespace koila::cpu {
 

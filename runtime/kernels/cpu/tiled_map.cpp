@@ -126,7 +126,7 @@ class TiledPass {
   std::int64_t width_;  // totals of one reduction
   std::int64_t size_;   // totals of them all
   T* partials_ = nullptr;
-  Dims partial_groups_;
+  DimVector partial_groups_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "runtime/plan/scratch_limits.h"
+#include "runtime/cost/scratch_limits.h"
 
 namespace koila::cpu {
 namespace {

@@ -37,7 +37,7 @@ void copy_tile(void* to, TileStrides to_strides, const void* from, TileStrides f
   }
 }
 
-template <class T, Reduction Kind>
+template <class T, ReduceOp Kind>
 void reduce_each_row(void* totals, const void* value, TileShape shape) {
   for (int row = 0; row < shape.rows; ++row) {
     const T* values = static_cast<const T*>(value) + (row * shape.columns);
@@ -47,7 +47,7 @@ void reduce_each_row(void* totals, const void* value, TileShape shape) {
   }
 }
 
-template <class T, Reduction Kind>
+template <class T, ReduceOp Kind>
 void reduce_each_column(void* totals, const void* value, TileShape shape) {
   constexpr int kLanes = 16;
   auto* out = static_cast<Total<T>*>(totals);
@@ -76,7 +76,7 @@ void reduce_each_column(void* totals, const void* value, TileShape shape) {
   }
 }
 
-template <class T, Reduction Kind>
+template <class T, ReduceOp Kind>
 ReduceLoop reduce_loop_of(bool over_columns) {
   return over_columns ? vectorised<reduce_each_row<T, Kind>, kCommon<T>>()
                       : vectorised<reduce_each_column<T, Kind>, kCommon<T>>();
@@ -101,14 +101,14 @@ CopyLoop store_loop(DType compute, DType to) {
   });
 }
 
-ReduceLoop reduce_loop(DType compute, Reduction reduction, bool over_columns) {
+ReduceLoop reduce_loop(DType compute, ReduceOp reduction, bool over_columns) {
   return visit_compute(compute, [&](auto zero) {
     using T = decltype(zero);
-    if (reduction == Reduction::sum) {
-      return reduce_loop_of<T, Reduction::sum>(over_columns);
+    if (reduction == ReduceOp::sum) {
+      return reduce_loop_of<T, ReduceOp::sum>(over_columns);
     }
-    return reduction == Reduction::max ? reduce_loop_of<T, Reduction::max>(over_columns)
-                                       : reduce_loop_of<T, Reduction::min>(over_columns);
+    return reduction == ReduceOp::max ? reduce_loop_of<T, ReduceOp::max>(over_columns)
+                                      : reduce_loop_of<T, ReduceOp::min>(over_columns);
   });
 }
 

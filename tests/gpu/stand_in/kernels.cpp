@@ -1,11 +1,12 @@
-// Takes the place of runtime/cuda/cuda_backend.cpp. The CPU's forms are queued for the generated
-// kernels, which tests/gpu_source checks. Products and convolutions go through ATen as on a GPU.
+// Takes the place of runtime/kernels/cuda/cudart/cuda_backend.cpp. The CPU's forms are queued for
+// the generated kernels, which tests/gpu_source checks. Products and convolutions go through ATen
+// as on a GPU.
 
 #include <vector>
 
-#include "runtime/cuda/context.h"
 #include "runtime/kernels/cpu/forms.h"
-#include "runtime/kernels/gpu/gpu_backend.h"
+#include "runtime/kernels/cuda/cudart/context.h"
+#include "runtime/kernels/cuda/gpu_backend.h"
 #include "tests/gpu/stand_in/streams.h"
 
 namespace koila {

@@ -1,8 +1,8 @@
 #include <cfloat>
 
-#include "runtime/execute/tensor_types.h"
+#include "runtime/cost/attention_scratch.h"
 #include "runtime/kernels/attention/aten_attention.h"
-#include "runtime/plan/attention_scratch.h"
+#include "runtime/kernels/tensor_types.h"
 #include "tests/exact/attention_reference.h"
 #include "tests/runtime/kernels/harness.h"
 #include "tests/support/fused_attention.h"

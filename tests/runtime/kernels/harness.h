@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "koila/error.h"
-#include "runtime/plan/size.h"
+#include "runtime/shape/size.h"
 
 namespace koila::testing {
 

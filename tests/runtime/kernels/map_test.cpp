@@ -2,8 +2,8 @@
 #include <functional>
 #include <limits>
 
-#include "runtime/plan/arithmetic.h"
-#include "runtime/plan/scratch.h"
+#include "runtime/cost/scratch.h"
+#include "runtime/kernels/arithmetic.h"
 #include "tests/runtime/kernels/harness.h"
 
 namespace koila::testing {

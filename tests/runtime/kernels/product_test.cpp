@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "runtime/execute/tensor_types.h"
-#include "runtime/plan/scratch.h"
+#include "runtime/cost/scratch.h"
+#include "runtime/kernels/tensor_types.h"
 #include "tests/runtime/kernels/harness.h"
 
 namespace koila::testing {

@@ -10,16 +10,16 @@
 #include <sstream>
 #include <utility>
 
+#include "runtime/api/autograd.h"
+#include "runtime/api/engine.h"
+#include "runtime/api/shared_weights.h"
+#include "runtime/api/trim_outputs.h"
 #include "runtime/execute/binding.h"
-#include "runtime/execute/engine.h"
-#include "runtime/execute/tensor_types.h"
-#include "runtime/library/autograd.h"
-#include "runtime/library/lender.h"
-#include "runtime/library/trim_outputs.h"
-#include "tools/koilac/report/report.h"
-#include "tools/koilac/report/views.h"
-#include "tools/koilac/summary.h"
-#include "tools/python/binding/capture.h"
+#include "runtime/kernels/tensor_types.h"
+#include "tools/driver/capture/capture.h"
+#include "tools/driver/compile/summary.h"
+#include "tools/driver/report/report.h"
+#include "tools/driver/report/views.h"
 
 namespace py = pybind11;
 
@@ -50,9 +50,9 @@ Capture make_capture(std::string model, std::string_view archive,
 /// A plan that is ready to run. Its program is large, so only the runner holds that.
 struct Loaded {
   Compilation rest;
-  Borrower borrower;
+  BorrowingRunner borrowing;
 
-  [[nodiscard]] const Program& program() const { return borrower.runner.engine().plan().main; }
+  [[nodiscard]] const Program& program() const { return borrowing.runner.engine().plan().main; }
   [[nodiscard]] Compilation whole() const {
     Compilation compiled = rest;
     compiled.plan.main = program();
@@ -60,9 +60,9 @@ struct Loaded {
   }
 };
 
-Loaded load(Lender& lender, const Capture& capture, const CompileOptions& options,
+Loaded load(SharedWeights& shared, const Capture& capture, const CompileOptions& options,
             const NamedTensors& tensors) {
-  Compilation compiled = compile_capture(capture, options, lender.resolved());
+  Compilation compiled = compile_capture(capture, options, shared.resolved());
   const std::vector<Weight> weights = std::exchange(compiled.weights, {});
   const auto source = [&](const Buffer& buffer, const at::Tensor& into) {
     const auto weight = std::ranges::find(weights, buffer.name, &Weight::name);
@@ -71,9 +71,9 @@ Loaded load(Lender& lender, const Capture& capture, const CompileOptions& option
     }
     std::ranges::copy(weight->data.bytes, static_cast<std::byte*>(into.data_ptr()));
   };
-  Borrower borrower = lender.lend(compiled.plan, tensors, source);
+  BorrowingRunner borrowing = shared.make_runner(compiled.plan, tensors, source);
   compiled.plan.main = {};
-  return {std::move(compiled), std::move(borrower)};
+  return {std::move(compiled), std::move(borrowing)};
 }
 
 bool accepts(const Loaded& loaded, const NamedShapes& shapes) try {
@@ -129,7 +129,7 @@ void rethrow_in_python(std::exception_ptr thrown) {
 std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Loaded& loaded,
                                                            const NamedTensors& inputs,
                                                            std::uint64_t seed) {
-  Runner& runner = loaded.borrower.runner;
+  Runner& runner = loaded.borrowing.runner;
   runner.set_random_state({.seed = seed});
   const std::shared_ptr<Engine> engine = runner.engine().shared_from_this();
   StepResult result = trim_outputs(forward_in_autograd(engine, inputs, rethrow_in_python));
@@ -157,12 +157,12 @@ void define(py::module_& module) {
       .def("report", report)
       .def("forward", forward, WithoutGil())
       .def("page", page_of, WithoutGil());
-  py::class_<Lender>(module, "Lender")
+  py::class_<SharedWeights>(module, "Lender")
       .def(py::init<std::string_view, std::string_view, std::int64_t>())
-      .def("bytes", [](const Lender& self) { return self.resolved().bytes; })
-      .def("held_bytes", [](const Lender& self) { return self.budget().held_bytes(); })
-      .def("peak_bytes", [](const Lender& self) { return self.budget().peak_bytes(); })
-      .def("trim", [](const Lender& self) { self.budget().trim(); })
+      .def("bytes", [](const SharedWeights& self) { return self.resolved().bytes; })
+      .def("held_bytes", [](const SharedWeights& self) { return self.budget().held_bytes(); })
+      .def("peak_bytes", [](const SharedWeights& self) { return self.budget().peak_bytes(); })
+      .def("trim", [](const SharedWeights& self) { self.budget().trim(); })
       .def("load", load, WithoutGil());
 }
 

@@ -1,9 +1,9 @@
 #include "tests/compiler/import/server/calls.h"
 
-#include "compiler/import/aten/program.h"
+#include "compiler/import/torch/aten/program.h"
 #include "passes/pipeline.h"
-#include "runtime/library/run_plan.h"
-#include "runtime/plan/fail.h"
+#include "runtime/api/run_plan.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {

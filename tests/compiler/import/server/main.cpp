@@ -5,14 +5,14 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "compiler/import/aten/program.h"
-#include "compiler/import/draft/trail.h"
+#include "compiler/import/context/axis_tracker.h"
 #include "compiler/import/onnx/import.h"
-#include "compiler/ops/operator.h"
+#include "compiler/import/torch/aten/program.h"
+#include "compiler/ir/operator.h"
 #include "koila/runner.h"
-#include "passes/driver/compile.h"
-#include "runtime/files/safetensors.h"
+#include "runtime/io/safetensors.h"
 #include "tests/compiler/import/server/calls.h"
+#include "tools/driver/compile/compile.h"
 
 namespace koila {
 namespace {
@@ -59,13 +59,14 @@ CompileOptions options_of(const Json& request) {
 
 /// True if the rules let some node that does work take a batch axis in chunks.
 bool can_split(const Graph& step) {
-  Trail trail;
+  AxisTracker tracker;
   for (const Leaf& leaf : step.leaves) {
-    if (leaf.batch_axis) trail.start(step, leaf.value, *leaf.batch_axis);
+    if (leaf.batch_axis) tracker.start(step, leaf.value, *leaf.batch_axis);
   }
   return std::ranges::any_of(step.nodes, [&](const Node& node) {
-    const Trail::Step taken = trail.follow(step, node);
-    return !node.op->is_free() && (taken == Trail::Step::along || taken == Trail::Step::reduces);
+    const AxisTracker::Step taken = tracker.follow(step, node);
+    return !node.op->is_free() &&
+           (taken == AxisTracker::Step::along || taken == AxisTracker::Step::reduces);
   });
 }
 

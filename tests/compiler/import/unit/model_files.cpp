@@ -3,7 +3,7 @@
 #include <onnx/defs/parser.h>
 
 #include "compiler/ir/verify.h"
-#include "runtime/plan/fail.h"
+#include "runtime/support/fail.h"
 #include "tests/support/scratch_folder.h"
 
 namespace koila {

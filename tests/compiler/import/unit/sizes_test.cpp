@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "compiler/ops/operator.h"
+#include "compiler/ir/operator.h"
 #include "tests/compiler/import/unit/model_files.h"
 
 namespace koila {

@@ -1,0 +1,62 @@
+#include "passes/schedule/dataflow.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "compiler/ir/operator.h"
+
+namespace koila {
+
+Dataflow::Dataflow(const Graph& graph)
+    : graph_(&graph),
+      hints_(hints_of(graph)),
+      producers_(producers_of(graph)),
+      reader_counts_(graph.types.size()),
+      roots_(graph.types.size()),
+      bytes_(graph.types.size()) {
+  const auto add = [&](ValueId id, ValueId root) {
+    roots_[index(id)] = root;
+    bytes_[index(id)] = hint(bytes_of(graph.type(id)));
+  };
+  for (const Leaf& leaf : graph.leaves) add(leaf.value, leaf.value);
+  for (const Node& node : graph.nodes) {
+    factors_.push_back(factors_of(graph, node));
+    for (const ValueId operand : node.operands) ++reader_counts_[index(operand)];
+    for (const ValueId result : node.results)
+      add(result, node.op->view ? root(node.operands[0]) : result);
+  }
+}
+
+const DimFactors& Dataflow::result_factors(NodeIndex producer, ValueId id) const {
+  const auto& results = node(producer).results;
+  return factors_[producer].results[std::ranges::find(results, id) - results.begin()];
+}
+
+std::optional<Cut> Dataflow::to_root(ValueId id, Cut cut) const {
+  for (auto view = producer(id); view && id != root(id); view = producer(id)) {
+    const Factors& own = factors_[*view];
+    const auto split = split_for(own, result_factors(*view, id), cut);
+    const auto below = split ? cut_by(own, own.operands[0], *split) : std::nullopt;
+    if (!below) return std::nullopt;
+    cut = *below;
+    id = node(*view).operands[0];
+  }
+  return cut;
+}
+
+std::optional<Cut> Dataflow::from_root(ValueId id, const Cut& cut) const {
+  std::vector<std::pair<NodeIndex, ValueId>> chain;
+  for (auto view = producer(id); view && id != root(id); view = producer(id)) {
+    chain.emplace_back(*view, id);
+    id = node(*view).operands[0];
+  }
+  std::optional<Cut> current = cut;
+  for (const auto& [view, result] : std::views::reverse(chain)) {
+    const Factors& own = factors_[view];
+    const auto split = current ? split_for(own, own.operands[0], *current) : std::nullopt;
+    current = split ? cut_by(own, result_factors(view, result), *split) : std::nullopt;
+  }
+  return current;
+}
+
+}  // namespace koila

@@ -1,0 +1,339 @@
+#include "passes/schedule/residency.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "compiler/ir/operator.h"
+#include "passes/schedule/halos.h"
+#include "passes/transform/pin.h"
+#include "runtime/plan/role.h"
+
+namespace koila {
+namespace {
+
+void toggle_in(std::vector<std::size_t>& sorted, std::size_t item) {
+  const auto place = std::ranges::lower_bound(sorted, item);
+  if (place != sorted.end() && *place == item) {
+    sorted.erase(place);
+  } else {
+    sorted.insert(place, item);
+  }
+}
+
+void drop_repeats(std::vector<std::size_t>& items) {
+  std::ranges::sort(items);
+  items.erase(std::ranges::unique(items).begin(), items.end());
+}
+
+/// The position of the latest run that a read in `region` can use.
+std::size_t latest(const std::vector<std::size_t>& runs, std::size_t region, bool local) {
+  const auto after =
+      local ? std::ranges::upper_bound(runs, region) : std::ranges::lower_bound(runs, region);
+  if (after == runs.begin()) fail("the planner ran a node before its operand");
+  return static_cast<std::size_t>(after - runs.begin()) - 1;
+}
+
+}  // namespace
+
+Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vector<Region> regions,
+                     const Assumptions& assumptions)
+    : flow_(&flow),
+      splitting_(&splitting),
+      regions_(std::move(regions)),
+      assumptions_(assumptions),
+      partial_(flow.graph().types.size()),
+      readers_(partial_.size()),
+      costs_(flow.size()),
+      spilled_(flow.size()),
+      repeatable_(flow.size()),
+      runs_(flow.size()),
+      spans_(partial_.size()),
+      hulls_(partial_.size()),
+      kept_(regions_.size()),
+      bodies_(regions_.size()),
+      overlaps_(regions_.size()) {
+  for (std::size_t s = 0; s < regions_.size(); ++s) {
+    const auto& extent = regions_[s].extent;
+    extents_.push_back(extent ? std::max<std::int64_t>(flow.hint(*extent), 1) : 0);
+    for (const NodeIndex n : std::exchange(regions_[s].nodes, {})) {
+      costs_[n] = cost_of(n);
+      for (const ValueId result : flow.node(n).results) {
+        values_.push_back(result);
+        partial_[index(result)] = extent && !cut_of(flow, splitting, result);
+      }
+      const Node& node = flow.node(n);
+      repeatable_[n] =
+          !node.op->has_effect() && !is_pinned(node) && !partial_[index(node.results[0])];
+      for (const Read& read : splitting.reads[n]) {
+        if (read.value) readers_[index(*read.value)].push_back({n, read.local});
+      }
+      toggle({n, s});
+    }
+  }
+  settle(false);
+  hold_results();
+}
+
+/// A step's results are allocated when they are first written, and stay.
+void Residency::hold_results() {
+  std::vector<bool> waiting(partial_.size());
+  for (const Leaf& leaf : flow_->graph().leaves) waiting[index(leaf.value)] = is_result(leaf.role);
+  std::int64_t held = 0;
+  for (std::size_t s = 0; s < regions_.size(); ++s) {
+    for (const NodeIndex n : regions_[s].nodes) {
+      if (flow_->node(n).op->writes == 0) continue;
+      const ValueId target = flow_->root(flow_->node(n).operands[0]);
+      if (waiting[index(target)]) held += flow_->bytes(target);
+      waiting[index(target)] = false;
+    }
+    kept_[s] += held;
+  }
+}
+
+Residency::Cost Residency::cost_of(NodeIndex n) const {
+  const Node& node = flow_->node(n);
+  const Factors& factors = flow_->factors(n);
+  const CostModel& cost_model = assumptions_.cost_model;
+  const auto& split = splitting_->splits[n];
+  const Size flops = node.op->flops ? node.op->flops(Signature(flow_->graph(), node)) : 0;
+  Cost cost{static_cast<double>(flow_->hint(flops)) / cost_model.flops_per_second,
+            cost_model.call_seconds};
+
+  // Pointwise nodes share a loop with their neighbours, and with it most of their traffic.
+  const double share = node.op->is_pointwise() ? 0.3 : 1;
+  const auto touch = [&](ValueId id, const DimFactors& dims) {
+    const double bytes =
+        share * static_cast<double>(std::min(flow_->bytes(id), flow_->bytes(flow_->root(id))));
+    if (split && !cut_by(factors, dims, *split)) {
+      cost.each_chunk += bytes / cost_model.memory_bytes_per_second;
+    } else {
+      cost.once += bytes / cost_model.cache_bytes_per_second;
+    }
+  };
+  for (std::size_t i = 0; i < node.operands.size(); ++i)
+    touch(node.operands[i], factors.operands[i]);
+  for (std::size_t i = 0; i < node.results.size(); ++i) touch(node.results[i], factors.results[i]);
+  return cost;
+}
+
+double Residency::seconds(const Run& run) const {
+  if (run.region == kSpill) {
+    double bytes = 0;
+    for (const ValueId result : flow_->node(run.node).results)
+      bytes += static_cast<double>(flow_->bytes(result));
+    return 2 * bytes / assumptions_.cost_model.spill_bytes_per_second;
+  }
+  const std::int64_t extent = std::max<std::int64_t>(extents_[run.region], 1);
+  const std::int64_t chunks = ((extent - 1) / assumptions_.chunk) + 1;
+  return costs_[run.node].once + (costs_[run.node].each_chunk * static_cast<double>(chunks));
+}
+
+std::vector<ValueId> Residency::held_at(std::size_t region) const {
+  const auto covers = [&](const Span& span) {
+    return span.first <= region && region <= span.last && span.first < span.last;
+  };
+  std::vector<ValueId> held;
+  for (const ValueId id : values_) {
+    if (covers(hulls_[index(id)]) && std::ranges::any_of(spans_[index(id)], covers))
+      held.push_back(id);
+  }
+  return held;
+}
+
+bool Residency::can_spill(NodeIndex n) const {
+  const auto in_chunks = [&](ValueId result) {
+    return !partial_[index(result)] && std::ranges::all_of(readers_[index(result)], &Reader::local);
+  };
+  return assumptions_.spill && splitting_->splits[n] &&
+         std::ranges::all_of(flow_->node(n).results, in_chunks);
+}
+
+Residency::Span Residency::source(ValueId id, std::size_t region, bool local) const {
+  return spans_[index(id)][latest(runs_[flow_->producer(id).value_or(0)], region, local)];
+}
+
+std::optional<std::pair<std::size_t, bool>> Residency::next_read(ValueId id,
+                                                                 std::size_t region) const {
+  std::optional<std::pair<std::size_t, bool>> next;  // a barrier sorts before a local read
+  for (const Reader& reader : readers_[index(id)]) {
+    const auto run = std::ranges::lower_bound(runs_[reader.node], region);
+    if (run == runs_[reader.node].end()) continue;
+    if (const std::pair own{*run, reader.local}; !next || own < *next) next = own;
+  }
+  return next;
+}
+
+std::int64_t Residency::bytes(std::size_t region) const {
+  return kept_[region] + (extents_[region] > 0 ? std::min(bodies_[region], assumptions_.body_limit)
+                                               : bodies_[region]);
+}
+
+std::size_t Residency::peak_region() const {
+  std::size_t peak = 0;
+  std::int64_t most = -1;
+  for (std::size_t s = 0; s < regions_.size(); ++s) {
+    if (const std::int64_t own = bytes(s); own > most) std::tie(peak, most) = std::pair(s, own);
+  }
+  return peak;
+}
+
+void Residency::toggle(const Run& run) {
+  if (run.region == kSpill) {
+    const auto& results = flow_->node(run.node).results;
+    for (const ValueId result : results) count(result, spans_[index(result)], {}, -1);
+    spilled_[run.node] = !spilled_[run.node];
+    for (const ValueId result : results) count(result, spans_[index(result)], {}, 1);
+    return;
+  }
+  const bool present = std::ranges::binary_search(runs_[run.node], run.region);
+  toggle_in(runs_[run.node], run.region);
+  toggle_in(regions_[run.region].nodes, run.node);
+  seconds_ += present ? -seconds(run) : seconds(run);
+  stale_regions_.push_back(run.region);
+  stale_nodes_.push_back(run.node);
+  for (const Read& read : splitting_->reads[run.node]) stale_nodes_.push_back(read.producer);
+}
+
+void Residency::change(const Run& run) {
+  journal_.push_back(run);
+  toggle(run);
+}
+
+void Residency::add(const std::vector<Run>& runs) {
+  for (const Run& run : runs) {
+    if (!std::ranges::binary_search(runs_[run.node], run.region)) change(run);
+  }
+  settle(true);
+}
+
+void Residency::remove(const Run& run) {
+  change(run);
+  settle(true);
+}
+
+void Residency::undo(std::size_t mark) {
+  for (; journal_.size() > mark; journal_.pop_back()) toggle(journal_.back());
+  settle(false);
+}
+
+void Residency::settle(bool prune) {
+  while (!stale_nodes_.empty()) {
+    std::vector<NodeIndex> nodes = std::exchange(stale_nodes_, {});
+    drop_repeats(nodes);
+    for (const NodeIndex n : nodes) {
+      const Node& node = flow_->node(n);
+      for (const ValueId result : node.results) update(result);
+      if (!prune || node.op->has_effect()) continue;
+      const std::vector<std::size_t> runs = runs_[n];
+      for (std::size_t i = 0; i < runs.size(); ++i) {
+        const auto is_read = [&](ValueId result) {
+          if (spans_[index(result)][i].last > runs[i]) return true;
+          return std::ranges::any_of(readers_[index(result)], [&](const Reader& reader) {
+            return reader.local && std::ranges::binary_search(runs_[reader.node], runs[i]);
+          });
+        };
+        if (std::ranges::none_of(node.results, is_read)) change({n, runs[i]});
+      }
+    }
+  }
+  drop_repeats(stale_regions_);
+  for (const std::size_t region : std::exchange(stale_regions_, {})) measure(region);
+}
+
+void Residency::measure(std::size_t region) {
+  const Halos halos = halos_of(*splitting_, regions_[region].nodes);
+  bodies_[region] = measure_body(region, halos);
+  const auto chunk =
+      static_cast<double>(splitting_->grain * std::min(assumptions_.chunk, extents_[region]));
+  double overlap = 0;
+  for (const auto& [n, halo] : halos)
+    overlap += costs_[n].once * static_cast<double>(halo.before + halo.after) / chunk;
+  seconds_ += overlap - std::exchange(overlaps_[region], overlap);
+}
+
+void Residency::update(ValueId id) {
+  const auto& runs = runs_[flow_->producer(id).value_or(0)];
+  std::vector<Span> spans;
+  for (const std::size_t region : runs) spans.push_back({region, region});
+  for (const Reader& reader : readers_[index(id)]) {
+    for (const std::size_t region : runs_[reader.node]) {
+      Span& span = spans[latest(runs, region, reader.local)];
+      span.last = std::max(span.last, region);
+    }
+  }
+
+  count(id, spans_[index(id)], spans, -1);
+  count(id, spans, spans_[index(id)], 1);
+  hulls_[index(id)] = spans.empty() ? Span{} : Span{spans.front().first, spans.back().last};
+  spans_[index(id)] = std::move(spans);
+}
+
+/// Adds what holding a value for these spans costs, or takes it away.
+void Residency::count(ValueId id, const std::vector<Span>& spans, const std::vector<Span>& except,
+                      int sign) {
+  const std::int64_t bytes = sign * flow_->bytes(id);
+  const bool spilled = spilled_[flow_->producer(id).value_or(0)];
+  const CostModel& cost_model = assumptions_.cost_model;
+  for (const Span& span : spans) {
+    const auto other = std::ranges::lower_bound(except, span.first, {}, &Span::first);
+    if (span.last == span.first || (other != except.end() && *other == span)) continue;
+    for (std::size_t s = span.first; s <= span.last && !spilled; ++s) kept_[s] += bytes;
+    if (extents_[span.first] > 0) {
+      seconds_ +=
+          2 * static_cast<double>(bytes) /
+          (spilled ? cost_model.spill_bytes_per_second : cost_model.memory_bytes_per_second);
+    }
+    stale_regions_.push_back(span.first);
+    for (std::size_t s = span.first; s <= span.last && spilled; ++s) {
+      if (extents_[s] > 0) stale_regions_.push_back(s);
+    }
+  }
+}
+
+std::int64_t Residency::chunk_bytes(ValueId id, std::size_t region, const Halos& halos) const {
+  const NodeIndex producer = flow_->producer(id).value_or(0);
+  const auto halo = halos.find(producer);
+  // A kept value is written in place unless it has a halo, and a partial one is added in place.
+  const bool in_place =
+      !spilled_[producer] && halo == halos.end() && source(id, region, true).last > region;
+  if (partial_[index(id)] || in_place) return 0;
+  const std::int64_t extent = extents_[region];
+  if (extent == 0) return flow_->bytes(id);
+  const std::int64_t step = flow_->bytes(id) / extent;
+  const std::int64_t beyond = halo == halos.end() ? 0 : halo->second.before + halo->second.after;
+  return (step * std::min(extent, assumptions_.chunk)) + (step / splitting_->grain * beyond);
+}
+
+std::int64_t Residency::measure_body(std::size_t region, const Halos& halos) const {
+  const auto& nodes = regions_[region].nodes;
+  std::unordered_map<ValueId, NodeIndex> last_reader;
+  for (const NodeIndex n : nodes) {
+    for (const ValueId result : flow_->node(n).results) last_reader[result] = n;
+    for (const Read& read : splitting_->reads[n]) {
+      if (read.value && read.local && last_reader.contains(*read.value))
+        last_reader[*read.value] = n;
+    }
+  }
+  std::unordered_map<NodeIndex, std::int64_t> dying;
+  for (const auto& [value, reader] : last_reader)
+    dying[reader] += chunk_bytes(value, region, halos);
+
+  std::int64_t live = 0;
+  std::int64_t peak = 0;
+  for (const NodeIndex n : nodes) {
+    const Node& node = flow_->node(n);
+    for (const ValueId result : node.results) live += chunk_bytes(result, region, halos);
+    const bool in_place = node.op->is_pointwise() || node.op->overwrites;
+    std::int64_t fetched = 0;
+    for (const Read& read : splitting_->reads[n]) {
+      if (read.value && spilled_[read.producer] && !last_reader.contains(*read.value))
+        fetched += chunk_bytes(*read.value, region, halos);
+    }
+    peak = std::max(peak, fetched + (in_place ? live - dying[n] : live));
+    live -= dying[n];
+  }
+  return peak;
+}
+
+}  // namespace koila

@@ -1,0 +1,109 @@
+#include "passes/schedule/schedule.h"
+
+#include <algorithm>
+
+#include "compiler/ir/operator.h"
+#include "passes/schedule/emit.h"
+#include "passes/schedule/indices.h"
+#include "passes/schedule/recompute.h"
+
+namespace koila {
+namespace {
+
+Residency search(const Dataflow& flow, const Splitting& splitting, const Strategy& strategy,
+                 Scheduled& figures) {
+  Residency residency(flow, splitting, make_regions(flow, splitting),
+                      {strategy.cost_model, strategy.chunk, strategy.body_limit, strategy.spill});
+  recompute_cheap_values(residency);
+  figures.keeps_all = residency.peak() <= strategy.room;
+  recompute_to_fit(residency, strategy.room);
+  figures.peak = residency.peak();
+  figures.seconds = residency.seconds();
+  for (std::size_t s = 0; s < residency.regions().size(); ++s) {
+    if (const auto& extent = residency.regions()[s].extent) {
+      figures.largest_body = std::max(figures.largest_body, residency.body_bytes(s));
+      figures.longest_extent = std::max(figures.longest_extent, flow.hint(*extent));
+    }
+  }
+  return residency;
+}
+
+/// A body that fits still does well not to hold what is free to make again.
+Graph tidy_body(const Graph& body, const CostModel& cost_model) {
+  const Dataflow flow(body);
+  const Splitting whole = propagate(flow, {});
+  Residency residency(flow, whole, make_regions(flow, whole), {cost_model});
+  recompute_cheap_values(residency);
+  return emit(residency, 0, 1, {});
+}
+
+Scheduled plan_body(const Graph& body, Strategy strategy, int depth);
+
+Scheduled plan_block(const Dataflow& flow, const Splitting& splitting, const Strategy& strategy,
+                     int depth) {
+  Scheduled result;
+  const Residency residency = search(flow, splitting, strategy, result);
+  // No body needs to go below a peak that stands elsewhere.
+  const std::int64_t ceiling = std::max(strategy.room, result.peak);
+  result.graph = emit(residency, depth, strategy.chunk, [&](const Graph& body, std::size_t region) {
+    Strategy inner = strategy;
+    inner.room = ceiling - residency.kept_bytes(region);
+    if (residency.body_bytes(region) <= inner.room) return tidy_body(body, strategy.cost_model);
+    Scheduled planned = plan_body(body, inner, depth + 1);
+    result.keeps_all = false;
+    result.peak = std::max(result.peak, residency.kept_bytes(region) + planned.peak);
+    return std::move(planned.graph);
+  });
+  return result;
+}
+
+/// The fastest of recomputing and splitting again that fits, or else the smallest.
+Scheduled plan_body(const Graph& body, Strategy strategy, int depth) {
+  const Dataflow flow(body);
+  std::vector<Splitting> splittings{propagate(flow, {})};
+  if (depth < kMaxSweepDepth)
+    std::ranges::move(inner_splittings(flow, depth), std::back_inserter(splittings));
+  strategy.chunk = strategy.inner_chunk;
+  strategy.body_limit = INT64_MAX;
+
+  const Splitting* best = splittings.data();
+  std::pair<std::int64_t, double> least{INT64_MAX, 0};
+  for (const Splitting& splitting : splittings) {
+    Scheduled figures;
+    search(flow, splitting, strategy, figures);
+    if (const std::pair own{std::max(figures.peak, strategy.room), figures.seconds}; own < least) {
+      least = own;
+      best = &splitting;
+    }
+  }
+  if (least.first > strategy.room && depth + 1 < kMaxSweepDepth)
+    strategy.body_limit = strategy.room / 2;
+  return plan_block(flow, *best, strategy, depth);
+}
+
+}  // namespace
+
+Scheduled schedule_body(const Graph& body, const Strategy& strategy) {
+  return plan_body(body, strategy, 1);
+}
+
+Scheduled schedule(const Graph& graph, const Strategy& strategy) {
+  const Dataflow flow(graph);
+  const std::vector<Seed> seeds = strategy.split_batch ? batch_seeds(graph) : std::vector<Seed>{};
+  // With no batch to split, the whole graph is like one chunk's body.
+  if (strategy.one_chunk ||
+      (seeds.empty() && strategy.split_batch && strategy.body_limit != INT64_MAX))
+    return plan_body(graph, strategy, 0);
+  const Splitting splitting = seeds.empty() ? propagate(flow, {}) : propagate_batch(flow);
+  for (const Node& node : graph.nodes) {
+    if (seeds.empty() || node.op->name != "koila::chunk_mean") continue;
+    if (const auto cut = cut_of(flow, splitting, node.results[0]); !cut || cut->dim != 0) {
+      fail("--batchnorm ghost: the samples at ", node.source, " cannot be taken in chunks");
+    }
+  }
+  Scheduled result = plan_block(flow, splitting, strategy, 0);
+  if (seeds.empty()) result.largest_body = result.peak;
+  return result;
+}
+
+}  // namespace koila

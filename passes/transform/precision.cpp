@@ -1,0 +1,35 @@
+#include "passes/transform/precision.h"
+
+#include "compiler/ir/operator.h"
+#include "compiler/ops/math.h"
+#include "passes/transform/rewriter.h"
+#include "runtime/support/fail.h"
+
+namespace koila {
+namespace {
+
+std::optional<Expr> narrow_product(Rewriter& r, const Node& node, DType narrow) {
+  const bool is_product = node.op->flops && node.op->combiner == Sink::sum;
+  if (!is_product || r.result(node).dtype() != DType::f32) return std::nullopt;
+  // One that sums nothing would be no faster, and may hold what 16 bits cannot: rotary embeddings
+  // multiply positions by frequencies like this.
+  const Signature signature(r.builder().graph(), node);
+  if (node.op->flops(signature) == product(signature.out().shape) * 2) return std::nullopt;
+  std::vector<ValueId> operands = node.operands;
+  for (ValueId& id : operands) id = cast(r.builder()[id], narrow).id;
+  return cast(r.builder()[r.builder().clone(node, operands)[0]], DType::f32);
+}
+
+}  // namespace
+
+Graph mix_precision(Graph graph, DType narrow) {
+  const bool half = narrow == DType::f16;
+  graph.notes.push_back(concat("--precision ", half ? "fp16" : "bf16",
+                               " changes the result: matrix products and convolutions round to ",
+                               half ? "float16" : "bfloat16"));
+  return Rewriter::run(std::move(graph), [narrow](Rewriter& r, const Node& node) {
+    return narrow_product(r, node, narrow);
+  });
+}
+
+}  // namespace koila

@@ -1,0 +1,140 @@
+#include "passes/transform/rewriter.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <ranges>
+#include <utility>
+
+#include "compiler/ir/operator.h"
+
+namespace koila {
+namespace {
+
+constexpr int kMaxPasses = 12;
+
+/// 0.0 and -0.0 compare equal, and are not the same literal.
+bool same_attributes(const Node& a, const Node& b) {
+  const auto negative = [](const Node& node) {
+    const Scalar value = literal_of(node);
+    return std::holds_alternative<double>(value) && std::signbit(std::get<double>(value));
+  };
+  return a.attributes == b.attributes &&
+         (a.op->builtin != Operator::Builtin::full || negative(a) == negative(b));
+}
+
+}  // namespace
+
+Graph Rewriter::run(Graph graph, const Rule& rule) {
+  bool changed = true;
+  for (int i = 0; changed && i < kMaxPasses; ++i) {
+    graph = remove_dead(std::move(graph));
+    changed = Rewriter(graph).pass(rule);
+  }
+  return remove_dead(std::move(graph));
+}
+
+bool Rewriter::pass(const Rule& rule) {
+  std::vector<ValueId> current(graph_.types.size());
+  for (std::size_t i = 0; i < current.size(); ++i) current[i] = static_cast<ValueId>(i);
+  for (const auto& readers : readers_of(graph_))
+    readers_.push_back(static_cast<int>(readers.size()));
+  for (const auto* named : {&graph_.outputs, &graph_.updates}) {
+    for (const Named& entry : *named) readers_[index(entry.value)] += 2;
+  }
+  const auto replace = [&](ValueId old, ValueId value) {
+    current[index(old)] = value;
+    readers_.resize(graph_.types.size());
+    readers_[index(value)] += readers_[index(old)];
+  };
+
+  bool changed = false;
+  std::map<std::pair<const Operator*, std::vector<ValueId>>, std::vector<std::size_t>> seen;
+  for (Node& node : std::exchange(graph_.nodes, {})) {
+    for (ValueId& operand : node.operands) operand = current[index(operand)];
+    if (node.op->has_effect()) {
+      graph_.nodes.push_back(std::move(node));
+      continue;
+    }
+    builder_.set_source(node.source);
+    const auto better = node.results.size() == 1 ? rule(*this, node) : std::nullopt;
+    if (better && better->type() == graph_.type(node.results[0])) {
+      replace(node.results[0], better->id);
+      changed = true;
+      continue;
+    }
+    auto& alike = seen[{node.op, node.operands}];
+    const auto twin = std::ranges::find_if(
+        alike, [&](std::size_t i) { return same_attributes(graph_.nodes[i], node); });
+    if (twin == alike.end()) {
+      alike.push_back(graph_.nodes.size());
+      graph_.nodes.push_back(std::move(node));
+      continue;
+    }
+    for (std::size_t i = 0; i < node.results.size(); ++i) {
+      replace(node.results[i], graph_.nodes[*twin].results[i]);
+    }
+    changed = true;
+  }
+  for (auto* named : {&graph_.outputs, &graph_.updates}) {
+    for (Named& entry : *named) entry.value = current[index(entry.value)];
+  }
+  return changed;
+}
+
+const Node* Rewriter::find_producer(Expr x) {
+  producers_.resize(graph_.types.size());
+  for (; indexed_ < graph_.nodes.size(); ++indexed_) {
+    for (const ValueId result : graph_.nodes[indexed_].results)
+      producers_[index(result)] = indexed_;
+  }
+  const auto position = producers_[index(x.id)];
+  return position ? &graph_.nodes[*position] : nullptr;
+}
+
+std::optional<Node> Rewriter::producer(Expr x) {
+  const Node* node = find_producer(x);
+  return node != nullptr ? std::optional(*node) : std::nullopt;
+}
+
+std::optional<Node> Rewriter::made_by(Expr x, std::string_view op) {
+  const Node* node = find_producer(x);
+  return node != nullptr && node->op->name == op ? std::optional(*node) : std::nullopt;
+}
+
+std::optional<double> Rewriter::number(Expr x) {
+  const auto node = made_by(x, "aten::full");
+  if (!node) return std::nullopt;
+  const Scalar value = literal_of(*node);
+  if (const auto* real = std::get_if<double>(&value)) return *real;
+  const auto whole = std::get<Size>(value).constant();
+  constexpr std::int64_t kExact = std::int64_t{1} << 53;
+  if (!whole || *whole > kExact || *whole < -kExact) return std::nullopt;
+  return static_cast<double>(*whole);
+}
+
+bool Rewriter::has_one_reader(Expr x) const {
+  return index(x.id) < readers_.size() && readers_[index(x.id)] == 1;
+}
+
+Graph remove_dead(Graph graph) {
+  std::vector<bool> needed(graph.types.size());
+  for (const auto* named : {&graph.outputs, &graph.updates}) {
+    for (const Named& entry : *named) needed[index(entry.value)] = true;
+  }
+  const auto is_needed = [&](ValueId id) { return needed[index(id)]; };
+  std::vector<Node> live;
+  for (Node& node : std::views::reverse(graph.nodes)) {
+    if (!node.op->has_effect() && std::ranges::none_of(node.results, is_needed)) continue;
+    for (const ValueId operand : node.operands) needed[index(operand)] = true;
+    live.push_back(std::move(node));
+  }
+  std::ranges::reverse(live);
+  graph.nodes = std::move(live);
+  std::erase_if(graph.leaves, [&](const Leaf& leaf) {
+    return (leaf.role == Role::constant || leaf.role == Role::seed) && !is_needed(leaf.value);
+  });
+  return graph;
+}
+
+}  // namespace koila

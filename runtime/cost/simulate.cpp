@@ -1,0 +1,427 @@
+#include "runtime/cost/simulate.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <utility>
+
+#include "runtime/cost/cost_model.h"
+#include "runtime/cost/pipeline_loop.h"
+#include "runtime/cost/placement.h"
+#include "runtime/plan/lifetimes.h"
+#include "runtime/plan/ranks.h"
+#include "runtime/plan/role.h"
+#include "runtime/support/bytes_text.h"
+#include "runtime/support/fail.h"
+
+namespace koila {
+namespace {
+
+/// Far above any device, and low enough that sums of footprints cannot overflow unnoticed.
+constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
+
+/// The budget covers inputs and outputs wherever it can, so streaming must be this much faster.
+constexpr double kStreamingHandicap = 2;
+/// A shorter run takes as long to copy as one of so many bytes.
+constexpr double kLeastRun = 256;
+
+/// On a GPU, one such part of the budget above the floor is left for holes, if a step then takes at
+/// most so many times as long.
+constexpr std::int64_t kHoleParts = 8;
+constexpr double kHolesWorth = 1.1;
+
+std::int64_t checked(std::int64_t bytes) {
+  if (bytes < 0 || bytes > kMaxBytes)
+    fail("these sizes make a tensor negative or impossibly large");
+  return bytes;
+}
+
+struct Cost {
+  std::int64_t peak = 0;
+  double seconds = 0;
+  double copy_seconds = 0;  // that may pass while kernels run
+};
+
+/// What one call stages.
+struct Staging {
+  std::int64_t bytes = 0;
+  double seconds = 0;
+};
+
+class Simulation {
+ public:
+  /// How chunk sizes come about.
+  enum class Mode : std::uint8_t { given, least, fastest };
+
+  Simulation(const Setting& setting, std::size_t schedule, Streaming streaming, Mode mode,
+             std::int64_t budget = 0)
+      : setting_(setting),
+        schedule_(setting.program.schedules.at(schedule)),
+        sizes_(setting.sizes),
+        cost_model_(cost_model_of(setting.machine)),
+        mode_(mode),
+        budget_(budget),
+        held_(setting.program.buffers.size() + schedule_.temporaries.size()),
+        depth_of_(held_.size()) {
+    bind(sizes_, setting.machine);
+    choice_.schedule = schedule;
+    choice_.streaming = streaming;
+    const auto spilled = [&](const Buffer& one) { return is_spilled(one, streaming); };
+    spills_ = std::ranges::any_of(setting.program.buffers, spilled) ||
+              std::ranges::any_of(schedule_.temporaries, spilled);
+    choice_.chunks.resize(static_cast<std::size_t>(schedule_.sweep_count));
+  }
+
+  void record(const Choice& choice, Trace& trace) {
+    choice_.chunks = choice.chunks;
+    trace_ = &trace;
+    run();
+  }
+
+  Choice run() {
+    std::int64_t live = optimizer_bytes(setting_) + reserve_bytes(setting_.machine);
+    live += hold_all([](Role role) { return is_given(role); });
+    const Cost cost = block(schedule_.body, lifetimes_of(setting_.program, schedule_), live, 0);
+    choice_.peak_bytes = cost.peak;
+    choice_.seconds = cost.seconds + cost.copy_seconds;
+    if (choice_.streaming > (setting_.host_inputs ? Streaming::inputs : Streaming::none)) {
+      choice_.seconds *= kStreamingHandicap;
+    } else if (setting_.host_inputs && choice_.streaming == Streaming::none) {
+      for (std::size_t i = 0; i < setting_.program.buffers.size(); ++i) {
+        if (setting_.program.buffers[i].role == Role::input)
+          choice_.seconds += static_cast<double>(held_[i]) / cost_model_.spill_bytes_per_second;
+      }
+    }
+    return choice_;
+  }
+
+ private:
+  [[nodiscard]] const Buffer& buffer(BufferId id) const {
+    return buffer_of(setting_.program, schedule_, id);
+  }
+
+  std::int64_t hold(BufferId id, int depth) {
+    const Buffer& held = buffer(id);
+    const Size elements = held.shape.size() == 1 ? held.shape[0] : product(held.shape);
+    const std::int64_t bytes =
+        checked(checked(elements.evaluate(sizes_)) * element_bytes(held.dtype));
+    depth_of_[static_cast<std::size_t>(id)] = depth;
+    return held_[static_cast<std::size_t>(id)] = is_spilled(held, choice_.streaming)
+                                                     ? 0
+                                                     : charged_bytes(bytes, setting_.machine.cuda);
+  }
+
+  template <class Wanted>
+  std::int64_t hold_all(const Wanted& wanted) {
+    std::int64_t total = 0;
+    for (std::size_t i = 0; i < setting_.program.buffers.size(); ++i) {
+      if (!wanted(setting_.program.buffers[i].role)) continue;
+      total = checked(total + hold(static_cast<BufferId>(i), 0));
+    }
+    return total;
+  }
+
+  [[nodiscard]] Staging staging_of(const Step& step) const {
+    Staging staging;
+    const auto* call = std::get_if<Call>(&step);
+    if (!spills_ || call == nullptr) return staging;
+    for (const View* view : spilled_views(setting_.program, schedule_, *call, choice_.streaming)) {
+      const StridedBytes strided = strided_bytes_of(*view, buffer(view->buffer).dtype, sizes_);
+      staging.bytes =
+          checked(staging.bytes + charged_bytes(checked(strided.bytes), setting_.machine.cuda));
+      const double waste =
+          std::max(1.0, kLeastRun / std::max(1.0, static_cast<double>(strided.run)));
+      staging.seconds +=
+          (2 * cost_model_.call_seconds) +
+          (static_cast<double>(strided.bytes) * waste / cost_model_.spill_bytes_per_second);
+    }
+    return staging;
+  }
+
+  Cost block(const Block& steps, const Lifetimes& lifetimes, std::int64_t live, int depth) {
+    const bool overlaps = spills_ && setting_.machine.cuda && depth > 0;
+    std::int64_t blocks = 0;
+    if (overlaps) {
+      for (const Step& step : steps)
+        blocks = std::max(blocks, kCopyStreams * staging_of(step).bytes);
+    }
+    live = checked(live + blocks);
+    blocks_ += blocks;
+    Cost total{live, 0};
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      const Lifetimes::Entry& entry = lifetimes.steps[i];
+      for (const BufferId id : entry.allocate) live = checked(live + hold(id, depth));
+      Cost cost;
+      if (const auto* one = std::get_if<Call>(&steps[i])) {
+        for (const View& result : one->results) live = checked(live + hold(result.buffer, depth));
+        const Staging staging = staging_of(steps[i]);
+        const std::int64_t block = overlaps ? 0 : staging.bytes;
+        cost = {live + checked(one->scratch_bytes.evaluate(sizes_)) + block,
+                seconds_of(*one, depth)};
+        (overlaps ? cost.copy_seconds : cost.seconds) += staging.seconds;
+        if (trace_ != nullptr) note(*one, entry, cost, blocks_ + block);
+      } else if (const auto* loop = std::get_if<Sweep>(&steps[i])) {
+        cost = sweep(*loop, entry.body, live, depth);
+      } else {
+        live += hold_all([](Role role) { return role == Role::output_gradient; });
+        cost.peak = live;
+      }
+      if (depth == 1 && pipeline_loop_) pipeline_loop_->add(steps[i], cost.peak);
+      total = {std::max(total.peak, cost.peak), total.seconds + cost.seconds,
+               total.copy_seconds + cost.copy_seconds};
+      for (const BufferId id : entry.release) {
+        live -= std::exchange(held_[static_cast<std::size_t>(id)], 0);
+      }
+    }
+    blocks_ -= blocks;
+    return total;
+  }
+
+  [[nodiscard]] double seconds_of(const Call& call, int depth) const {
+    double seconds = cost_model_.call_seconds + (static_cast<double>(call.flops.evaluate(sizes_)) /
+                                                 cost_model_.flops_per_second);
+    for (const View* view : views_of(call)) {
+      auto bytes = static_cast<double>(element_bytes(buffer(view->buffer).dtype));
+      for (std::size_t d = 0; d < view->shape.size(); ++d) {
+        if (view->strides[d] != 0) bytes *= static_cast<double>(view->shape[d].evaluate(sizes_));
+      }
+      // What a loop reads from outside itself was last touched a whole chunk ago.
+      const auto id = static_cast<std::size_t>(view->buffer);
+      seconds += depth_of_[id] < depth
+                     ? bytes / cost_model_.memory_bytes_per_second
+                     : cost_model_.transfer_seconds(bytes, static_cast<double>(held_[id]));
+    }
+    return seconds;
+  }
+
+  Cost sweep(const Sweep& loop, const Lifetimes& body, std::int64_t live, int depth) {
+    const std::int64_t extent = checked(loop.extent.evaluate(sizes_));
+    std::int64_t& chosen = choice_.chunks.at(static_cast<std::size_t>(loop.id));
+    if (extent == 0) {
+      chosen = 1;
+      return {live, 0};
+    }
+    const bool relays = depth == 0 && is_pipeline_loop(loop);
+    const auto attempt = [&](std::int64_t chunk) {
+      const std::int64_t length = chunk_length(extent, chunk, 0);
+      const double times = static_cast<double>(extent) / static_cast<double>(length);
+      chosen = length;
+      sizes_.set(start_symbol(depth), 0);
+      sizes_.set(length_symbol(depth), length);
+      const auto outer = std::exchange(inside_, {loop.id, inside_.times * times});
+      const Cost cost = relays ? pipeline_loop(loop, body, live, chunk_count(extent, chunk))
+                               : block(loop.body, body, live, depth + 1);
+      inside_ = outer;
+      // Copies and kernels run side by side, but for one chunk's.
+      const auto [shorter, longer] = std::minmax(cost.seconds, cost.copy_seconds);
+      return Cost{cost.peak, (longer * times) + shorter};
+    };
+
+    const auto limit = depth == 0 ? setting_.plan.max_chunk : std::nullopt;
+    const std::int64_t longest = std::clamp<std::int64_t>(limit.value_or(extent), 1, extent);
+    if (mode_ == Mode::given) return attempt(chosen);
+    if (depth == 0 && setting_.plan.pinned_chunk) return attempt(longest);
+    if (const auto agreed = relays ? sizes_.find(micro_batch_symbol()) : std::nullopt)
+      return attempt(std::min(*agreed, longest));
+    return attempt(mode_ == Mode::least ? 1 : fastest(attempt, longest));
+  }
+
+  /// One chunk of a pipeline loop, beside the others that are under way. Sweeps inside it choose
+  /// their chunks before those are known, so they may have to choose again in less, and then the
+  /// least.
+  Cost pipeline_loop(const Sweep& loop, const Lifetimes& body, std::int64_t live,
+                     std::int64_t chunks) {
+    const std::int64_t budget = budget_;
+    Cost cost;
+    for (int tries = 0; tries < 3; ++tries) {
+      pipeline_loop_.emplace(live);
+      const Cost alone = block(loop.body, body, live, 1);
+      cost = {pipeline_loop_->peak(chunks), alone.seconds * pipeline_loop_->stretch(chunks)};
+      if (mode_ != Mode::fastest || cost.peak <= budget) break;
+      budget_ = tries == 0 ? budget - (cost.peak - alone.peak) : 0;
+    }
+    budget_ = budget;
+    pipeline_loop_.reset();
+    return cost;
+  }
+
+  /// Tries lengths half as long again each time, and closes in on the longest that fits.
+  template <class Attempt>
+  [[nodiscard]] std::int64_t fastest(const Attempt& attempt, std::int64_t longest) const {
+    std::int64_t best = 1;
+    double least = std::numeric_limits<double>::infinity();
+    std::int64_t fits = 0;
+    std::int64_t fails = longest + 1;
+    while (fits + 1 < fails) {
+      const std::int64_t chunk =
+          fails > longest ? std::min(fits + (fits / 2) + 1, longest) : (fits + fails) / 2;
+      const Cost cost = attempt(chunk);
+      (cost.peak <= budget_ ? fits : fails) = chunk;
+      if (cost.peak <= budget_ && cost.seconds < least) {
+        least = cost.seconds;
+        best = chunk;
+      }
+      if (fails <= longest && fails - fits <= fits / 16) break;
+    }
+    return best;
+  }
+
+  void note(const Call& call, const Lifetimes::Entry& entry, const Cost& cost,
+            std::int64_t staging_bytes) {
+    TraceEvent event{&call,
+                     inside_.sweep,
+                     call.scratch_bytes.evaluate(sizes_),
+                     call.scratch_bytes,
+                     cost.peak,
+                     cost.seconds * inside_.times};
+    event.scratch_bytes = event.own_bytes;
+    event.staging_bytes = staging_bytes;
+    std::vector<BufferId> own = entry.allocate;
+    for (const View& result : call.results) own.push_back(result.buffer);
+    for (const BufferId id : own) {
+      event.own_bytes += held_[static_cast<std::size_t>(id)];
+      event.own_formula = event.own_formula + bytes_of(buffer(id));
+    }
+    if (trace_->events.empty() || cost.peak > trace_->events[trace_->peak].live_bytes) {
+      trace_->peak = trace_->events.size();
+      trace_->at_peak.clear();
+      for (std::size_t i = 0; i < held_.size(); ++i) {
+        if (held_[i] > 0) trace_->at_peak.push_back({&buffer(static_cast<BufferId>(i)), held_[i]});
+      }
+    }
+    trace_->events.push_back(std::move(event));
+  }
+
+  struct Inside {
+    std::optional<int> sweep;
+    double times = 1;
+  };
+
+  const Setting& setting_;
+  const Schedule& schedule_;
+  Bindings sizes_;
+  CostModel cost_model_;
+  Mode mode_;
+  std::int64_t budget_;
+  std::vector<std::int64_t> held_;  // by buffer
+  std::vector<int> depth_of_;
+  bool spills_ = false;
+  std::int64_t blocks_ = 0;  // the blocks of the sweeps around the current call
+  Choice choice_;
+  Inside inside_;
+  std::optional<PipelineLoopCost> pipeline_loop_;
+  Trace* trace_ = nullptr;
+};
+
+/// From the least to the most.
+std::vector<Streaming> ways_to_stream(const Setting& setting) {
+  if (setting.streaming) return {*setting.streaming};
+  std::vector<Streaming> ways{Streaming::none};
+  for (const auto& [role, streaming] : {std::pair(Role::input, Streaming::inputs),
+                                        std::pair(Role::output, Streaming::inputs_and_outputs)}) {
+    const auto can = [&](const Buffer& buffer) { return buffer.spilled && buffer.role == role; };
+    if (std::ranges::any_of(setting.program.buffers, can)) ways.push_back(streaming);
+  }
+  return ways;
+}
+
+/// A GPU's allocator that has no room for its holes waits for the device, and gives them back.
+Choice with_room_for_holes(const Setting& setting, std::int64_t budget, const Choice& fastest) {
+  if (fastest.peak_bytes <= budget - (budget / kHoleParts)) return fastest;
+  const std::int64_t holes = (budget - leanest(setting).peak_bytes) / kHoleParts;
+  const auto roomy = fastest_fit(setting, budget - holes);
+  return roomy && roomy->seconds <= fastest.seconds * kHolesWorth ? *roomy : fastest;
+}
+
+}  // namespace
+
+Bindings hints_of(const Plan& plan) {
+  Bindings hints;
+  for (const auto& [name, value] : plan.hints) hints.set(Symbol(name), value);
+  return hints;
+}
+
+std::optional<Choice> fit(const Setting& setting, std::size_t schedule, std::int64_t budget) {
+  std::optional<Choice> best;
+  for (const Streaming streaming : ways_to_stream(setting)) {
+    const bool hides_a_copy = setting.host_inputs && streaming == Streaming::inputs;
+    if (best && !hides_a_copy &&
+        spared_bytes(setting, streaming) - spared_bytes(setting, best->streaming) < budget / 8) {
+      continue;
+    }
+    Choice choice =
+        Simulation(setting, schedule, streaming, Simulation::Mode::fastest, budget).run();
+    if (choice.peak_bytes <= budget && (!best || choice.seconds < best->seconds))
+      best = std::move(choice);
+  }
+  return best;
+}
+
+std::optional<Choice> fastest_fit(const Setting& setting, std::int64_t budget) {
+  std::optional<Choice> best;
+  for (std::size_t i = 0; i < setting.program.schedules.size(); ++i) {
+    auto choice = fit(setting, i, budget);
+    if (choice && (!best || choice->seconds < best->seconds)) best = std::move(choice);
+  }
+  return best;
+}
+
+Choice choose(const Setting& setting, std::int64_t budget) {
+  if (const auto best = fastest_fit(setting, budget))
+    return setting.machine.cuda ? with_room_for_holes(setting, budget, *best) : *best;
+  const Choice floor = leanest(setting);
+  const std::string flag = budget_flag_for(floor.peak_bytes);
+  throw BudgetError(
+      concat(format_bytes(budget), " is too little for ", setting.plan.model,
+             ": the least that works is ", format_bytes(floor.peak_bytes), " (", floor.peak_bytes,
+             " bytes).\n", describe_peak(setting, floor), "Try --budget ", flag, "."),
+      floor.peak_bytes);
+}
+
+Choice leanest(const Setting& setting) {
+  std::optional<Choice> best;
+  for (std::size_t i = 0; i < setting.program.schedules.size(); ++i) {
+    for (const Streaming streaming : ways_to_stream(setting)) {
+      Choice choice = Simulation(setting, i, streaming, Simulation::Mode::least).run();
+      if (!best || choice.peak_bytes < best->peak_bytes) best = std::move(choice);
+    }
+  }
+  if (!best) fail("the plan has no schedule");
+  return *best;
+}
+
+std::int64_t optimizer_bytes(const Setting& setting) {
+  const Optimizer optimizer = setting.plan.optimizer;
+  if (optimizer == Optimizer::none || optimizer == Optimizer::sgd) return 0;
+  std::map<std::string_view, const Buffer*> parameters;
+  for (const Buffer& buffer : setting.plan.main.buffers) {
+    if (buffer.role == Role::parameter) parameters[buffer.name] = &buffer;
+  }
+  std::int64_t total = 0;
+  for (const Buffer& buffer : setting.plan.main.buffers) {
+    const auto trained = parameters.find(buffer.name);
+    if (buffer.role != Role::gradient || trained == parameters.end()) continue;
+    const std::int64_t bytes = checked(bytes_of(*trained->second).evaluate(setting.sizes));
+    total = checked(total + charged_bytes(bytes, setting.machine.cuda));
+  }
+  return total * (optimizer == Optimizer::adam ? 2 : 1);
+}
+
+std::int64_t chunk_count(std::int64_t extent, std::int64_t chunk) {
+  return extent == 0 ? 0 : ((extent - 1) / chunk) + 1;
+}
+
+std::int64_t chunk_length(std::int64_t extent, std::int64_t chunk, std::int64_t i) {
+  const std::int64_t count = chunk_count(extent, chunk);
+  return count == 0 ? 0 : (extent / count) + (i < extent % count ? 1 : 0);
+}
+
+Trace trace(const Setting& setting, const Choice& choice) {
+  Trace result;
+  Simulation(setting, choice.schedule, choice.streaming, Simulation::Mode::given)
+      .record(choice, result);
+  std::ranges::stable_sort(result.at_peak, std::greater<>(), &Holding::bytes);
+  return result;
+}
+
+}  // namespace koila

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "runtime/execute/bound_call.h"
+#include "runtime/execute/spill_manager.h"
+#include "runtime/memory/pool.h"
+#include "runtime/plan/lifetimes.h"
+
+namespace koila {
+
+struct Profile;
+
+/// What an executable runs on, and what it counts as it goes.
+struct RunState {
+  Frame& frame;
+  SpillManager& spill_manager;
+  const std::vector<std::int64_t>& chunks;  // by Sweep::id
+  Pool& pool;
+  Ledger& ledger;
+  Profile* profile = nullptr;
+  std::int64_t iterations = 0;
+};
+
+/// A schedule with its calls resolved and its lifetimes worked out. Any thread may run it.
+class Executable {
+ public:
+  Executable(const Program& program, const Schedule& schedule, c10::Device device);
+
+  [[nodiscard]] bool pauses() const { return pause_.has_value(); }
+  /// Whether the backward entry names a buffer that is not a temporary.
+  [[nodiscard]] bool backward_uses(BufferId id) const;
+
+  /// Up to the Pause, or all of a schedule that has none.
+  void run_forward(RunState& run) const;
+  /// The rest. The frame holds the output gradients.
+  void run_backward(RunState& run) const;
+
+ private:
+  struct Item {
+    const Step* step = nullptr;
+    std::optional<BoundCall> call;
+    std::vector<Access> accesses;  // of the call
+    std::vector<Item> body;        // of a sweep
+    std::vector<BufferId> allocate;
+    std::vector<BufferId> release;
+  };
+
+  static std::vector<Item> resolve(const Program& program, const Schedule& schedule,
+                                   const Block& block, Lifetimes& lifetimes, c10::Device device);
+  void mark_uses(std::span<const Item> items);
+  static void run_block(std::span<const Item> items, RunState& run, int depth);
+  static void run_item(const Item& item, RunState& run, int depth);
+  static void run_sweep(const Item& item, const Sweep& sweep, RunState& run, int depth);
+  static void run_pipeline_loop(const Item& item, const Sweep& sweep, RunState& run);
+
+  std::vector<Item> items_;
+  std::optional<std::size_t> pause_;
+  std::vector<bool> backward_uses_;
+};
+
+}  // namespace koila
