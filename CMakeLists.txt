@@ -35,7 +35,6 @@ include(cmake/torch.cmake)
 set(KOILA_LIBSTDCXX_FIRST "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")
 add_link_options(${KOILA_LIBSTDCXX_FIRST})
 
-add_subdirectory(runtime/plan)
 add_subdirectory(runtime)
 if(KOILA_COMPILER)
   add_subdirectory(compiler)

@@ -8,7 +8,7 @@ install(DIRECTORY runtime/include/koila TYPE INCLUDE)
 if(TARGET koila_compiler_library)
   list(APPEND libraries koila_compiler_library)
   list(APPEND programs koilac)
-  install(DIRECTORY passes/include/koila TYPE INCLUDE)
+  install(DIRECTORY tools/driver/include/koila TYPE INCLUDE)
 endif()
 
 # Koila's own files find each other by a relative path, so the tree can move. LibTorch and the other

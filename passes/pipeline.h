@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "compiler/ir/graph.h"
+#include "passes/partition/compiled.h"
 #include "passes/transform/objective.h"
 
 namespace koila {
@@ -35,18 +36,6 @@ struct PlanOptions {
 
 /// The names that `observe` is called with, in order.
 const std::vector<std::string>& pass_names();
-
-struct Weight {
-  std::string name;
-  Type type;
-  Blob data;
-};
-
-struct Compiled {
-  Plan plan;
-  std::vector<Weight> weights;
-  std::vector<Compiled> later_stages;  // of a pipeline, whose first stage this is
-};
 
 /// Runs the passes before the planner: from a model to one graph of its whole step.
 Graph make_step(Graph model, const PlanOptions& options);

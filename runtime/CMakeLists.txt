@@ -1,25 +1,69 @@
-add_subdirectory(kernels)
+option(KOILA_ONEDNN "Use oneDNN for matrix products and convolutions, if it is found" ON)
+if(KOILA_ONEDNN)
+  find_package(dnnl 3 CONFIG QUIET)
+  # oneDNN must share LibTorch's threads, which are OpenMP's.
+  if(NOT dnnl_FOUND OR NOT DNNL_CPU_RUNTIME STREQUAL "OMP")
+    message(STATUS "Koila: building without oneDNN; convolutions on the CPU will be slower")
+    set(KOILA_ONEDNN OFF)
+  endif()
+endif()
 
-# Plan -> results. It links LibTorch, and never ONNX or the compiler.
+# One header of xxHash. Like the other two libraries of headers, a wheel fetches it if it must.
+find_path(KOILA_XXHASH_INCLUDE xxhash.h)
+if(NOT KOILA_XXHASH_INCLUDE AND SKBUILD)
+  FetchContent_Declare(xxhash GIT_REPOSITORY https://github.com/Cyan4973/xxHash.git GIT_TAG v0.8.3
+                       GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(xxhash)
+  set(KOILA_XXHASH_INCLUDE ${xxhash_SOURCE_DIR})
+elseif(NOT KOILA_XXHASH_INCLUDE)
+  message(FATAL_ERROR "Koila needs xxhash.h, of xxHash 0.8 or later (libxxhash-dev on Debian). "
+                      "Install it, or name its folder in KOILA_XXHASH_INCLUDE")
+endif()
+
+# The layers that the compiler shares.
+koila_layer(support support)
+koila_layer(shape shape ON support)
+koila_layer(io io ON shape USES nlohmann_json::nlohmann_json)
+koila_layer(plan plan ON io USES nlohmann_json::nlohmann_json)
+koila_layer(cost cost ON plan)
+set_source_files_properties(io/checksum.cpp PROPERTIES INCLUDE_DIRECTORIES ${KOILA_XXHASH_INCLUDE})
+koila_switch(plan/machine.cpp KOILA_ONEDNN KOILA_ONEDNN)
+
+# The layers on LibTorch. They are object libraries, since nothing refers to the code that registers
+# kernels.
+add_subdirectory(kernels)
+koila_library(memory OBJECT memory ON kernels USES torch)
+add_subdirectory(collectives)
+koila_library(execute OBJECT execute ON collectives USES torch nlohmann_json::nlohmann_json)
+koila_library(distributed OBJECT distributed ON execute USES torch)
+koila_library(api OBJECT api ON distributed USES torch)
+if(KOILA_DISTRIBUTED)
+  koila_sources(koila_api api/c10d)
+endif()
+
+# From a plan to results. It never links ONNX or the compiler. Every layer goes in whole, so that a
+# program has one table of symbols and not two.
 add_library(koila_runtime SHARED)
 add_library(koila::runtime ALIAS koila_runtime)
-koila_sources(koila_runtime memory execute library)
+foreach(layer support shape io plan cost)
+  target_sources(koila_runtime PRIVATE $<TARGET_OBJECTS:koila_${layer}>)
+endforeach()
+target_link_libraries(koila_runtime PUBLIC torch PRIVATE
+  koila_kernels koila_memory koila_collectives koila_execute koila_distributed koila_api)
 target_include_directories(koila_runtime INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(koila_runtime PUBLIC cxx_std_20)
-# All of koila_plan goes in, so that a program has one table of symbols and not two.
-target_link_libraries(koila_runtime
-  PUBLIC torch
-  PRIVATE $<TARGET_OBJECTS:koila_plan> koila_kernels nlohmann_json::nlohmann_json)
-target_compile_definitions(koila_runtime PRIVATE
-  $<TARGET_PROPERTY:koila_plan,INTERFACE_COMPILE_DEFINITIONS>)
 # LibTorch keeps a pointer to the allocator in this library, so it must never be unloaded.
 target_link_options(koila_runtime PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 target_link_options(koila_runtime INTERFACE ${KOILA_LIBSTDCXX_FIRST})
 set_target_properties(koila_runtime PROPERTIES EXPORT_NAME runtime)
 
-add_subdirectory(distributed)
 if(KOILA_CUDA)
-  add_subdirectory(cuda)
-  target_link_libraries(koila_runtime PRIVATE koila_cuda)
+  koila_sources(koila_memory memory/cuda)
+  target_compile_definitions(koila_memory PRIVATE KOILA_CUDA)
+  target_link_libraries(koila_memory PRIVATE CUDA::cudart)
+  # A linker with a sysroot, such as conda's, does not follow the library's own path to CUDA's.
+  foreach(folder IN LISTS CUDAToolkit_LIBRARY_DIR)
+    target_link_options(koila_runtime INTERFACE "LINKER:-rpath-link,${folder}")
+  endforeach()
 endif()

@@ -1,25 +1,34 @@
 find_package(doctest REQUIRED)
 
+# Tests spend their time in the libraries, and compile in half the time like this.
+add_compile_options(-O0)
+
 add_library(koila_test_main OBJECT main.cpp)
 target_link_libraries(koila_test_main PUBLIC doctest::doctest)
 
-# One test program, NAME_tests, from the FOLDERS named.
+# koila_test(NAME SOURCES... [LINK TARGET...]) makes the program NAME_tests.
 function(koila_test name)
-  cmake_parse_arguments(TEST "" "" "FOLDERS;LINK" ${ARGN})
+  cmake_parse_arguments(ARG "" "" LINK ${ARGN})
   add_executable(${name}_tests)
-  koila_sources(${name}_tests ${TEST_FOLDERS})
+  koila_sources(${name}_tests ${ARG_UNPARSED_ARGUMENTS})
   # In this order, since doctest's prefix may hold the headers of another LibTorch.
-  target_link_libraries(${name}_tests PRIVATE ${TEST_LINK} koila_test_main)
-  # Tests spend their time in the libraries, and compile in half the time like this.
-  target_compile_options(${name}_tests PRIVATE -O0)
+  target_link_libraries(${name}_tests PRIVATE ${ARG_LINK} koila_test_main)
   add_test(NAME ${name} COMMAND ${name}_tests)
 endfunction()
 
-koila_test(plan FOLDERS runtime/plan runtime/files runtime/budget LINK koila_plan)
-koila_test(report FOLDERS tools/report LINK koila_report)
+# LibTorch has a macro CHECK too, and the one that is included last counts.
+add_library(koila_test_runtime INTERFACE)
+target_link_libraries(koila_test_runtime INTERFACE koila_runtime doctest::doctest)
+target_compile_options(koila_test_runtime INTERFACE "SHELL:-include c10/util/Logging.h")
 
-koila_test(kernels FOLDERS runtime/kernels LINK koila_runtime)
-target_precompile_headers(kernels_tests PRIVATE <ATen/ATen.h> <doctest/doctest.h>)
+koila_test(plan runtime/support runtime/shape runtime/io runtime/plan runtime/cost LINK koila_cost)
+koila_test(report tools/driver LINK koila_driver_report)
+
+# gpu_source runs these too.
+set(shared harness.cpp grid_test.cpp map_test.cpp product_test.cpp)
+list(TRANSFORM shared PREPEND runtime/kernels/)
+koila_library(kernel_cases OBJECT ${shared} USES koila_test_runtime)
+koila_test(kernels runtime/kernels EXCEPT ${shared} LINK koila_kernel_cases koila_test_runtime)
 # The same tests for the other instruction sets, and without oneDNN.
 add_test(NAME kernels_avx2 COMMAND kernels_tests)
 set_tests_properties(kernels_avx2 PROPERTIES
@@ -27,12 +36,19 @@ set_tests_properties(kernels_avx2 PROPERTIES
 add_test(NAME kernels_portable COMMAND kernels_tests)
 set_tests_properties(kernels_portable PROPERTIES
   ENVIRONMENT "ATEN_CPU_CAPABILITY=default;KOILA_PORTABLE=1")
-koila_test(runtime FOLDERS runtime/memory runtime/execute runtime/library LINK koila_runtime)
+koila_test(runtime runtime/memory runtime/execute runtime/api LINK koila_test_runtime)
 if(KOILA_COMPILER)
-  koila_test(passes FOLDERS compiler/ir passes LINK koila_passes)
-  koila_test(exact FOLDERS exact LINK koila_passes koila_runtime)
+  koila_test(passes compiler/ir passes/transform passes/schedule LINK koila_passes)
+
+  # And these.
+  set(shared checked_run.cpp operator_table_test.cpp property_test.cpp random_graph.cpp
+             random_image_graph.cpp reference.cpp)
+  list(TRANSFORM shared PREPEND exact/)
+  koila_library(exact_cases OBJECT ${shared} USES koila_passes koila_test_runtime)
+  koila_test(exact exact EXCEPT ${shared} exact/job.cpp
+             LINK koila_exact_cases koila_passes koila_test_runtime)
   if(KOILA_DISTRIBUTED)
-    koila_sources(exact_tests ranks)
+    koila_sources(exact_tests exact/job.cpp passes/partition runtime/distributed)
   endif()
   if(NOT KOILA_CUDA)
     add_subdirectory(gpu_source)
@@ -64,7 +80,6 @@ if(KOILA_CUDA)
   add_library(koila_stand_in MODULE)
   koila_sources(koila_stand_in gpu/stand_in)
   target_link_libraries(koila_stand_in PRIVATE koila_runtime CUDA::cudart)
-  target_compile_options(koila_stand_in PRIVATE -O0)
   # The tests count the calls that reach the stand-in's attention.
   target_link_options(kernels_tests PRIVATE "LINKER:--export-dynamic-symbol=*fused_calls*")
   # So that LibTorch finds it loaded when it looks for the driver.

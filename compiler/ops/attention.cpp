@@ -122,7 +122,8 @@ Destination by_position(Lowering& l, std::size_t result, bool adding) {
 }
 
 /// The operands as both kernels take them, and their sizes for the bound on scratch.
-std::pair<std::vector<Argument>, AttentionSizes> arguments_of(Lowering& l, std::size_t first_mask) {
+std::pair<std::vector<Argument>, AttentionSizes> kernel_arguments(Lowering& l,
+                                                                  std::size_t first_mask) {
   std::vector<Argument> arguments;
   std::vector<View> masks;
   for (std::size_t i = 0; i < l.arity(); ++i) {
@@ -139,7 +140,7 @@ std::pair<std::vector<Argument>, AttentionSizes> arguments_of(Lowering& l, std::
 }
 
 void lower_forward(Lowering& l) {
-  auto [arguments, sizes] = arguments_of(l, kForwardOperands);
+  auto [arguments, sizes] = kernel_arguments(l, kForwardOperands);
   arguments.insert(arguments.begin(), {by_position(l, 0, false).view,
                                        l.result(1, row_major(5), {has_dense_rows}).view});
   arguments.emplace_back(l.get<bool>("zero_masked"));
@@ -147,7 +148,7 @@ void lower_forward(Lowering& l) {
 }
 
 void lower_backward(Lowering& l) {
-  auto [arguments, sizes] = arguments_of(l, kBackwardOperands);
+  auto [arguments, sizes] = kernel_arguments(l, kBackwardOperands);
   const Shape& of = l.get<Shape>("of");
   std::vector<View> gradients;
   Shape adding;

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "passes/pipeline.h"
+#include "passes/partition/compiled.h"
 #include "runtime/plan/machine.h"
 
 namespace koila {

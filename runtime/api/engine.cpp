@@ -245,8 +245,7 @@ Request Engine::request_for(Entry& entry, const NamedTensors& inputs, const Bind
   Request request{.entry = &entry,
                   .key = {bind_inputs(entry.program(), shapes, known), at::get_num_threads()},
                   .random = random_state(),
-                  .folders = folders_,
-                  .coordinator = coordinator_.get()};
+                  .folders = folders_};
   const c10::Device device = budget_.state().pool().device();
   request.key.host_inputs = !device.is_cpu();
   for (const BufferId id : entry.ids(Role::input)) {
@@ -263,7 +262,7 @@ Request Engine::request_for(Entry& entry, const NamedTensors& inputs, const Bind
 std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const Work& work) {
   BudgetState& budget = budget_.state();
   ScheduleCache& schedule_cache = request.entry->schedule_cache();
-  if (request.coordinator != nullptr) request.coordinator->prepare(request);
+  if (coordinator_) coordinator_->prepare(request);
   for (std::int64_t restarts = 0;; ++restarts) {
     std::unique_ptr<Execution> execution;
     bool resumed = false;
@@ -281,9 +280,8 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
       } else {
         execution.reset();
         const Ledger& ledger = budget.ledger();
-        fitting = request.coordinator != nullptr
-                      ? request.coordinator->choose(request, ledger.room(), ledger.limit())
-                      : schedule_cache.choose(request.key, ledger.room(), ledger.limit());
+        fitting = coordinator_ ? coordinator_->choose(request, ledger.room(), ledger.limit())
+                               : schedule_cache.choose(request.key, ledger.room(), ledger.limit());
         execution = std::make_unique<Execution>(request, fitting->choice, budget.pool(),
                                                 budget.open_account());
       }
@@ -298,8 +296,8 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
       work(running, resumed);
       return restarts;
     } catch (const std::exception& error) {
-      // A team starts again on all its ranks.
-      if (!is_out_of_memory(error) || request.coordinator != nullptr) throw;
+      // The coordinator starts a step again on all ranks at once.
+      if (!is_out_of_memory(error) || coordinator_) throw;
       cause = error.what();
     }
     budget.pool().trim();
@@ -356,7 +354,7 @@ std::optional<Engine::Stepped> Engine::take_step(Request request,
     suits = !entry.scales_loss() || loss_scale_ ||
             scale_search_.accept(gradients.parameters, gradients.inputs, stepped.result.loss,
                                  coordinator_ ? &coordinator_->group() : nullptr);
-    if (request.coordinator != nullptr) request.coordinator->await_commit();
+    if (coordinator_) coordinator_->await_commit();
     if (!suits) return;
 
     commit(weights_, gradients.parameters, updates);

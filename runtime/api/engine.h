@@ -16,6 +16,7 @@ namespace koila {
 /// What a forward call leaves for its backward.
 class SavedForward;
 class Group;
+class StepCoordinator;
 
 /// What stands behind a Runner: it admits calls to the budget, starts them again when memory runs
 /// out, and commits those that complete. It knows nothing of autograd.

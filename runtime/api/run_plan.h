@@ -7,21 +7,16 @@
 #include <memory>
 
 #include "koila/runner.h"
-#include "runtime/execute/weights.h"
+#include "runtime/execute/tensor_file.h"
 #include "runtime/plan/plan.h"
 
 namespace koila {
 
 class Group;
-struct PlanFile;
 struct Profile;
 
 /// Copies from `weights`, by each buffer's name.
 WeightSource weights_from(NamedTensors weights);
-/// Reads a safetensors file. Throws Error at once if that is damaged.
-WeightSource weights_from(const std::filesystem::path& file);
-/// The same for the weights that `file`, which was read from `plan`, was compiled with.
-WeightSource weights_beside(const std::filesystem::path& plan, const PlanFile& file);
 
 /// `Runner(make_engine(...))` gives it the public interface. With no group, it works alone.
 std::shared_ptr<Engine> make_engine(Plan plan, const WeightSource& weights,

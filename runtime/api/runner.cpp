@@ -110,6 +110,8 @@ const MemoryBudget& Runner::budget() const { return engine_->budget(); }
 RandomState Runner::random_state() const { return engine_->random_state(); }
 void Runner::set_random_state(const RandomState& state) { engine_->set_random_state(state); }
 
+NamedTensors read_tensors(const std::filesystem::path& path) { return load_tensors(path); }
+
 TensorFile checkpoint_of(const Runner& runner) {
   const RandomState random = runner.random_state();
   TensorFile file{

@@ -1,7 +1,6 @@
 # What ranks say to each other is always built, and is all that a lone rank needs. The folder c10d
 # carries it between processes.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(koila_runtime PRIVATE ${sources})
+koila_library(collectives OBJECT . ON memory USES torch)
 
 if(NOT KOILA_DISTRIBUTED)
   return()
@@ -15,20 +14,15 @@ if(NOT "USE_C10D_GLOO" IN_LIST torch_features)
   message(FATAL_ERROR "This LibTorch has no Gloo. Configure with -DKOILA_DISTRIBUTED=OFF")
 endif()
 
-add_library(koila_c10d OBJECT c10d/backends.cpp c10d/transport.cpp)
-koila_sources(koila_c10d)
-target_link_libraries(koila_c10d PRIVATE torch)
-target_compile_definitions(koila_c10d PRIVATE ${torch_features})
-target_link_libraries(koila_runtime PRIVATE koila_c10d)
-set_source_files_properties(join.cpp TARGET_DIRECTORY koila_runtime
-                            PROPERTIES COMPILE_DEFINITIONS KOILA_C10D)
+koila_sources(koila_collectives c10d/backends.cpp c10d/transport.cpp)
+target_compile_definitions(koila_collectives PRIVATE KOILA_C10D ${torch_features})
 
 # LibTorch holds Gloo, and ships a header that includes five of Gloo's without shipping those.
 foreach(header algorithm common/error context rendezvous/store transport/device)
   file(CONFIGURE OUTPUT include/gloo/${header}.h
-       CONTENT "#include \"runtime/distributed/c10d/gloo_names.h\"\n")
+       CONTENT "#include \"runtime/collectives/c10d/gloo_names.h\"\n")
 endforeach()
-target_include_directories(koila_c10d SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
+target_include_directories(koila_collectives SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 
 if(KOILA_CUDA)
   set(torch_features USE_C10D_NCCL)
@@ -41,8 +35,8 @@ if(KOILA_CUDA)
     message(FATAL_ERROR "Ranks on GPUs need a LibTorch with NCCL, and its nccl.h in "
                         "KOILA_NCCL_INCLUDE. Or configure with -DKOILA_DISTRIBUTED=OFF")
   endif()
-  target_sources(koila_c10d PRIVATE c10d/nccl.cpp)
-  target_include_directories(koila_c10d SYSTEM PRIVATE ${KOILA_NCCL_INCLUDE})
-  target_compile_definitions(koila_c10d PRIVATE KOILA_NCCL ${torch_features})
-  target_link_libraries(koila_c10d PRIVATE CUDA::cudart)
+  target_sources(koila_collectives PRIVATE c10d/nccl.cpp)
+  target_include_directories(koila_collectives SYSTEM PRIVATE ${KOILA_NCCL_INCLUDE})
+  target_compile_definitions(koila_collectives PRIVATE KOILA_NCCL ${torch_features})
+  target_link_libraries(koila_collectives PRIVATE CUDA::cudart)
 endif()

@@ -3,7 +3,7 @@
 // What the ranks settle before a step: that they are about to do the same thing, and who has which
 // samples.
 
-#include "koila/runner.h"
+#include "koila/types.h"
 #include "runtime/collectives/group.h"
 #include "runtime/plan/plan.h"
 

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "koila/runner.h"
+#include "koila/types.h"
 #include "runtime/collectives/group.h"
 #include "runtime/plan/plan_file.h"
 

@@ -16,20 +16,21 @@
 #include "runtime/support/fail.h"
 
 namespace koila {
+
+/// A schema's type, less any `?` around it.
+struct ParameterType {
+  c10::TypeKind kind = c10::TypeKind::AnyType;  // of the elements, for a list
+  bool list = false;
+  bool optional = false;
+};
+
 namespace {
 
 using c10::IValue;
 using c10::TypeKind;
 
-/// A schema's type, less any `?` around it.
-struct Form {
-  TypeKind kind = TypeKind::AnyType;  // of the elements, for a list
-  bool list = false;
-  bool optional = false;
-};
-
-Form form_of(const c10::Argument& parameter) {
-  Form form;
+ParameterType type_of(const c10::Argument& parameter) {
+  ParameterType form;
   c10::TypePtr type = parameter.type();
   if (type->kind() == TypeKind::OptionalType) {
     form.optional = true;
@@ -54,7 +55,7 @@ bool takes_reals(TypeKind kind) {
 
 /// Whether an argument of the plan can be given to a parameter.
 struct Fits {
-  Form form;
+  ParameterType form;
 
   bool operator()(std::monostate /*none*/) const { return form.optional; }
   bool operator()(bool /*value*/) const { return !form.list && takes_numbers(form.kind); }
@@ -87,7 +88,7 @@ struct IsConstant {
 
 /// An argument that fits, as the dispatcher takes it. A constant one needs no frame.
 struct Box {
-  Form form;
+  ParameterType form;
   const Bindings* bindings = nullptr;
   const Frame* frame = nullptr;
 
@@ -139,7 +140,7 @@ struct Box {
 bool returns_only_tensors(const c10::FunctionSchema& schema) {
   return !schema.returns().empty() &&
          std::ranges::all_of(schema.returns(), [](const c10::Argument& result) {
-           return form_of(result).kind == TypeKind::TensorType;
+           return type_of(result).kind == TypeKind::TensorType;
          });
 }
 
@@ -218,11 +219,11 @@ struct BoundCall::Resolved {
   const Call* call;
   c10::OperatorHandle handle;
   std::vector<IValue> stack;  // None in the place of each argument that varies
-  std::vector<std::pair<std::size_t, Form>> varying;
+  std::vector<std::pair<std::size_t, ParameterType>> varying;
 
   void add(const c10::Argument& parameter, c10::Device device) {
     const std::size_t i = stack.size();
-    const Form form = form_of(parameter);
+    const ParameterType form = type_of(parameter);
     if (form.kind == TypeKind::DeviceObjType && !form.list) {
       stack.emplace_back(device);
     } else if (i >= call->arguments.size()) {

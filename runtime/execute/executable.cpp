@@ -100,7 +100,7 @@ void Executable::run_item(const Item& item, RunState& run, int depth) {
   if (item.call) {
     run.spill_manager.fetch(item.accesses, depth);
     item.call->run(run.frame);
-    run.spill_manager.stash(depth);
+    run.spill_manager.write_back(depth);
   } else if (const auto* sweep = std::get_if<Sweep>(item.step)) {
     run_sweep(item, *sweep, run, depth);
   }

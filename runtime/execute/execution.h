@@ -4,14 +4,12 @@
 #include <memory>
 #include <vector>
 
-#include "koila/runner.h"
+#include "koila/types.h"
 #include "runtime/execute/entry.h"
 #include "runtime/execute/frame.h"
 #include "runtime/execute/weights.h"
 
 namespace koila {
-
-class StepCoordinator;
 
 /// All that decides a call's result, besides the weights.
 struct Request {
@@ -21,7 +19,6 @@ struct Request {
   RandomState random;
   NamedTensors earlier_state;  // in place of the runner's, when a forward call is run again
   Folders folders;
-  StepCoordinator* coordinator = nullptr;  // where other ranks take the step too
   double loss_scale = 1;  // the gradient that a plan in float16 starts its backward part from
 };
 

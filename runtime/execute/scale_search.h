@@ -1,6 +1,6 @@
 #pragma once
 
-#include "koila/runner.h"
+#include "koila/types.h"
 
 namespace koila {
 

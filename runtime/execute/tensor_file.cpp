@@ -7,13 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "runtime/api/run_plan.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/mapped_file.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/memory/host_storage.h"
-#include "runtime/plan/plan_file.h"
 
 namespace koila {
 namespace {
@@ -94,7 +92,7 @@ TensorFile map_tensors(const std::filesystem::path& path) {
   return file;
 }
 
-NamedTensors read_tensors(const std::filesystem::path& path) {
+NamedTensors load_tensors(const std::filesystem::path& path) {
   const SafetensorsReader reader(path);
   NamedTensors tensors;
   for (const TensorEntry& entry : reader.entries())

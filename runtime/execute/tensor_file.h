@@ -8,8 +8,10 @@
 #include <span>
 #include <string>
 
-#include "koila/runner.h"
+#include "koila/types.h"
+#include "runtime/execute/weights.h"
 #include "runtime/io/atomic_file.h"
+#include "runtime/plan/plan_file.h"
 
 namespace koila {
 
@@ -21,6 +23,14 @@ struct TensorFile {
 /// The tensors are read-only views of the mapped file, which stays mapped while any of them lives.
 /// One that the file leaves misaligned is copied. Nothing is read for the checksum.
 TensorFile map_tensors(const std::filesystem::path& path);
+
+/// Copies, which are checked against the checksum.
+NamedTensors load_tensors(const std::filesystem::path& path);
+
+/// Weights from a safetensors file. Throws Error at once if that is damaged.
+WeightSource weights_from(const std::filesystem::path& file);
+/// The same for the weights that `file`, which was read from `plan`, was compiled with.
+WeightSource weights_beside(const std::filesystem::path& plan, const PlanFile& file);
 
 /// The bytes of a contiguous CPU tensor.
 std::span<std::byte> memory_of(const at::Tensor& tensor);

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "koila/runner.h"
+#include "koila/types.h"
 #include "runtime/memory/budget_state.h"
 #include "runtime/plan/plan.h"
 

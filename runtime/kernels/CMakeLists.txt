@@ -1,13 +1,5 @@
-option(KOILA_ONEDNN "Use oneDNN for matrix products and convolutions, if it is found" ON)
-
-# An object library, because nothing refers to the code that registers the kernels.
-add_library(koila_kernels OBJECT)
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-target_sources(koila_kernels PRIVATE ${sources})
-koila_sources(koila_kernels cpu gpu attention)
-
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-target_link_libraries(koila_kernels PRIVATE torch OpenMP::OpenMP_CXX)
+koila_library(kernels OBJECT . attention cpu cuda ON cost USES torch OpenMP::OpenMP_CXX)
 
 # These loops rely on the compiler to vectorise them. None of the flags lets it reorder a sum or
 # assume that there is no NaN.
@@ -24,10 +16,10 @@ set_source_files_properties(attention/cpu_attention.cpp cpu/compute_loops.cpp cp
 # Every GPU program starts with these headers, each after those that it includes.
 set(prelude "")
 foreach(header IN ITEMS
-    gpu/device/standard.h ../plan/dtype.h ../plan/pointwise.h ../plan/float_math.h
-    ../plan/arithmetic.h gpu/device/halves.h element.h fault.h loops.h map_pass.h grid.h
-    index_grids.h window.h window_grids.h philox.h ranking.h row_work.h gpu/map_arguments.h
-    gpu/grid_arguments.h gpu/device/map.h gpu/device/grids.h gpu/device/rows.h)
+    cuda/device/standard.h ../shape/dtype.h ../plan/pointwise.h float_math.h arithmetic.h
+    cuda/device/halves.h element.h fault.h loops.h map_pass.h grid.h index_grids.h window.h
+    window_grids.h philox.h ranking.h row_work.h cuda/map_arguments.h cuda/grid_arguments.h
+    cuda/device/map.h cuda/device/grids.h cuda/device/rows.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
   file(READ ${header} text)
   string(REGEX REPLACE "#(pragma once|include )[^\n]*" "" text "${text}")
@@ -35,22 +27,16 @@ foreach(header IN ITEMS
   string(APPEND prelude "#line 1 \"${name}\"\n${text}")
 endforeach()
 file(CONFIGURE OUTPUT gpu_prelude.inc CONTENT "R\"prelude(@prelude@)prelude\"\n" @ONLY)
-set_source_files_properties(gpu/source.cpp PROPERTIES
+set_source_files_properties(cuda/source.cpp PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
-if(KOILA_CUDA)
-  koila_sources(koila_kernels nvrtc)
-  target_link_libraries(koila_kernels PRIVATE CUDA::nvrtc)
-endif()
 
-if(KOILA_ONEDNN)
-  find_package(dnnl 3 CONFIG QUIET)
+if(KOILA_CUDA)
+  koila_sources(koila_kernels cuda/cudart cuda/nvrtc)
+  target_link_libraries(koila_kernels PRIVATE CUDA::cudart CUDA::nvrtc)
+  target_compile_definitions(koila_kernels PRIVATE KOILA_CUDA)
 endif()
-# oneDNN must share LibTorch's threads, which are OpenMP's.
-if(KOILA_ONEDNN AND dnnl_FOUND AND DNNL_CPU_RUNTIME STREQUAL "OMP")
-  koila_sources(koila_kernels onednn)
+if(KOILA_ONEDNN)
+  koila_sources(koila_kernels cpu/onednn)
   target_link_libraries(koila_kernels PRIVATE DNNL::dnnl)
   target_compile_definitions(koila_kernels PRIVATE KOILA_ONEDNN)
-  target_compile_definitions(koila_plan PRIVATE KOILA_ONEDNN)
-else()
-  message(STATUS "Koila: building without oneDNN; convolutions on the CPU will be slower")
 endif()

@@ -6,16 +6,11 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <new>
 #include <optional>
 
-namespace koila {
+#include "runtime/support/out_of_memory.h"
 
-/// The budget or the device refused an allocation. The step that meets it starts again, smaller.
-class OutOfMemory : public std::bad_alloc {
- public:
-  [[nodiscard]] const char* what() const noexcept override { return "Koila is out of memory"; }
-};
+namespace koila {
 
 class Ledger {
  public:

@@ -9,6 +9,17 @@
 #include "runtime/support/fail.h"
 
 namespace koila {
+
+/// An unknown of a polynomial. Atoms are interned, so equal ones have one address.
+struct Atom {
+  enum class Kind : std::uint8_t { symbol, floor_div, min, max };
+  Kind kind;
+  std::optional<Symbol> symbol;
+  Size a;
+  Size b;
+  std::string text;
+};
+
 namespace {
 
 constexpr std::size_t kMaxTerms = 1024;
@@ -33,16 +44,6 @@ std::int64_t floor_quotient(std::int64_t a, std::int64_t b) {
   if (b == -1) return multiply(a, -1);
   return (a / b) - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
 }
-
-/// An unknown of a polynomial. Atoms are interned, so equal ones have one address.
-struct Atom {
-  enum class Kind : std::uint8_t { symbol, floor_div, min, max };
-  Kind kind;
-  std::optional<Symbol> symbol;
-  Size a;
-  Size b;
-  std::string text;
-};
 
 const Atom* intern(const Atom& atom) {
   static std::mutex mutex;

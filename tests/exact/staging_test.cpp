@@ -33,7 +33,7 @@ class LateCopyStreams final : public CopyStreams {
   [[nodiscard]] bool overlap() const override { return true; }
   void copy(int stream_index, const Transfer& transfer, std::byte* staged) override {
     jobs_.at(stream_index).emplace_back([=] {
-      copy_part(transfer, 0, {staged, staged + transfer.region.bytes});
+      copy_part(transfer, 0, {staged, staged + transfer.strided.bytes});
     });
   }
   void order(int first, int then) override {

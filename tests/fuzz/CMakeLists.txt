@@ -1,4 +1,4 @@
-koila_test(fuzz FOLDERS parsers replay LINK koila_import)
+koila_test(fuzz parsers replay LINK koila_import)
 target_compile_definitions(fuzz_tests PRIVATE KOILA_FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/inputs")
 
 # This needs clang, and the flags of the preset "fuzz". Other builds only tell the linter of it.

@@ -10,18 +10,13 @@ if(NOT KOILA_NVRTC_HEADERS OR NOT KOILA_NVRTC)
 endif()
 
 add_executable(gpu_source_tests ../gpu/stand_in/cuda_only_operators.cpp)
-koila_sources(gpu_source_tests . ${PROJECT_SOURCE_DIR}/runtime/kernels/nvrtc)
-# The other programs' tests, as they were compiled for those.
-target_sources(gpu_source_tests PRIVATE
-  "$<FILTER:$<TARGET_OBJECTS:kernels_tests>,INCLUDE,/(harness|map_test|grid_test|product_test)[.]>"
-  "$<FILTER:$<TARGET_OBJECTS:exact_tests>,INCLUDE,/exact/(operator_table|property)_test[.]>"
-  "$<FILTER:$<FILTER:$<TARGET_OBJECTS:exact_tests>,INCLUDE,/exact/[a-z_]*[.]cpp>,EXCLUDE,_test[.]cpp>")
-add_dependencies(gpu_source_tests kernels_tests exact_tests)
+koila_sources(gpu_source_tests . ${PROJECT_SOURCE_DIR}/runtime/kernels/cuda/nvrtc)
 target_link_libraries(gpu_source_tests PRIVATE
-  koila_passes koila_runtime doctest::doctest ${KOILA_NVRTC} ${CMAKE_DL_LIBS})
+  koila_kernel_cases koila_exact_cases koila_passes koila_runtime doctest::doctest
+  ${KOILA_NVRTC} ${CMAKE_DL_LIBS})
 target_include_directories(gpu_source_tests SYSTEM PRIVATE ${KOILA_NVRTC_HEADERS})
 # A fortified _longjmp refuses to change stacks.
-target_compile_options(gpu_source_tests PRIVATE -O0 -U_FORTIFY_SOURCE)
+target_compile_options(gpu_source_tests PRIVATE -U_FORTIFY_SOURCE)
 set_source_files_properties(host_program.cpp PROPERTIES COMPILE_DEFINITIONS
   "KOILA_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";KOILA_SHIM_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}\"")
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS

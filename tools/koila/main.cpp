@@ -1,14 +1,6 @@
-#include <c10/util/Exception.h>
-
-#include <CLI/CLI.hpp>
-#include <exception>
-#include <iostream>
 #include <memory>
-#include <string>
 
-#include "koila/error.h"
-#include "runtime/support/budget.h"
-#include "runtime/support/printable.h"
+#include "tools/driver/command_line.h"
 #include "tools/driver/run/run.h"
 #include "tools/koila/rank_options.h"
 #include "tools/koila/train_command.h"
@@ -16,8 +8,6 @@
 namespace koila {
 namespace {
 
-constexpr int kBadInput = 1;
-constexpr int kBadUsage = 2;
 constexpr int kMaxSteps = 10'000'000;
 
 void add_run_command(CLI::App& app) {
@@ -34,7 +24,7 @@ void add_run_command(CLI::App& app) {
   run.add_option("--seed", command->seed, "For dropout")->capture_default_str();
   run.add_option("--budget", command->budget,
                  "auto, a percentage or a size, in place of the plan's")
-      ->check(budget_problem);
+      ->check(is_budget());
   run.add_flag("--json", command->json, "Print the report as one JSON object");
   run.add_flag(
       "--profile", command->profile,
@@ -44,33 +34,16 @@ void add_run_command(CLI::App& app) {
   run.callback([command] { koila::run(*command); });
 }
 
-int run_program(int count, char** arguments) {
-  CLI::App app("Runs a plan inside a memory budget.", "koila");
-  app.set_version_flag("--version", "koila " KOILA_VERSION);
+void add_commands(CLI::App& app) {
   app.require_subcommand(1);
   add_run_command(app);
   add_train_command(app);
-  try {
-    app.parse(count, arguments);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kBadUsage;
-  }
-  if (!std::cout.flush()) throw Error("cannot write to standard output");
-  return 0;
 }
 
 }  // namespace
 }  // namespace koila
 
 int main(int count, char** arguments) {
-  const koila::PrintableStream out(std::cout);
-  const koila::PrintableStream errors(std::cerr);
-  try {
-    return koila::run_program(count, arguments);
-  } catch (const c10::Error& error) {
-    std::cerr << "koila: " << error.what_without_backtrace() << '\n';
-  } catch (const std::exception& error) {
-    std::cerr << "koila: " << error.what() << '\n';
-  }
-  return koila::kBadInput;
+  return koila::run_command_line("koila", "Runs a plan inside a memory budget.", count, arguments,
+                                 koila::add_commands);
 }

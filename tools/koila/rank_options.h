@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "tools/driver/run/rank.h"
+#include "tools/driver/run/rank_options.h"
 
 namespace koila {
 

@@ -3,9 +3,9 @@
 #include <csignal>
 #include <iostream>
 #include <memory>
+#include <sstream>
 
-#include "runtime/support/budget.h"
-#include "runtime/support/fail.h"
+#include "tools/driver/command_line.h"
 #include "tools/driver/train/train.h"
 #include "tools/koila/rank_options.h"
 
@@ -20,8 +20,9 @@ CLI::Validator within(double low, double high) {
   return {[=](const std::string& text) {
             double value = 0;
             const bool fits = std::istringstream(text) >> value && value >= low && value <= high;
-            return fits ? std::string()
-                        : concat("'", text, "' is not a number from ", low, " to ", high);
+            std::ostringstream problem;
+            if (!fits) problem << "'" << text << "' is not a number from " << low << " to " << high;
+            return problem.str();
           },
           ""};
 }
@@ -68,7 +69,7 @@ void add_train_command(CLI::App& app) {
                    "Steps between checkpoints, besides each epoch's")
       ->check(within(1, kMaxCount));
   command->add_option("--log", options->log, "A JSON-lines file, with each step and each epoch");
-  command->add_option("--budget", options->budget, "In place of the plan's")->check(budget_problem);
+  command->add_option("--budget", options->budget, "In place of the plan's")->check(is_budget());
   add_recipe_options(*command, options->recipe);
   command->add_option("--validation-data", options->validation_data, "Like --data")
       ->allow_extra_args(false)

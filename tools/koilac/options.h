@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "tools/driver/compile/compile.h"
+#include "koila/compiler.h"
 
 namespace koila {
 

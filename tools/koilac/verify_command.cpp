@@ -3,6 +3,7 @@
 #include <cmath>
 #include <memory>
 
+#include "tools/driver/command_line.h"
 #include "tools/driver/verify/verify.h"
 #include "tools/koilac/options.h"
 
@@ -18,7 +19,7 @@ void add_verify_command(CLI::App& app) {
                       "Check this plan, which was compiled with the same options");
   command
       ->add_option("--whole-budget", options->whole_budget, "Memory for the step that runs whole")
-      ->check(budget_problem)
+      ->check(is_budget())
       ->capture_default_str();
   command->add_option("--tolerance", options->tolerance,
                       "The largest relative error; by default 0.001, or 0.05 with 16-bit types");

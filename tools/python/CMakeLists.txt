@@ -18,10 +18,9 @@ if(NOT Python_FOUND OR NOT KOILA_TORCH_PYTHON OR NOT KOILA_TORCH_VERSION)
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/koila)
-Python_add_library(koila_python MODULE WITH_SOABI ../koilac/summary.cpp)
+Python_add_library(koila_python MODULE WITH_SOABI)
 koila_sources(koila_python binding)
-target_link_libraries(koila_python PRIVATE koila_runtime koila_driver koila_report
-                                           ${KOILA_TORCH_PYTHON})
+target_link_libraries(koila_python PRIVATE koila_driver_capture ${KOILA_TORCH_PYTHON})
 # The binding only hands over arguments, and compiles in half the time like this.
 set_source_files_properties(binding/module.cpp PROPERTIES COMPILE_OPTIONS "-O0;-Wno-attributes")
 set_target_properties(koila_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})

@@ -9,6 +9,8 @@ namespace koila {
 /// Gloo for tensors on the CPU, and NCCL for those on a GPU where there is one.
 c10::intrusive_ptr<c10d::ProcessGroup> open_process_group(const Rendezvous& rendezvous);
 
+std::unique_ptr<Transport> transport_over(c10::intrusive_ptr<c10d::ProcessGroup> group);
+
 /// Defined in builds with KOILA_NCCL. Null on a machine with no GPU.
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                     const Rendezvous& rendezvous);

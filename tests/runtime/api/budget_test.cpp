@@ -9,11 +9,11 @@
 
 #include "runtime/api/run_plan.h"
 #include "tests/runtime/api/sample_plan.h"
+#include "tests/support/bytes.h"
 
 namespace koila::sample {
 namespace {
 
-constexpr std::int64_t kMiB = 1 << 20;
 constexpr std::int64_t kWeightBytes = kWidth * kWidth * 4;
 constexpr Variant kInference{.kind = Kind::inference};
 

@@ -7,11 +7,10 @@
 #include <fstream>
 
 #include "tests/runtime/api/sample_plan.h"
+#include "tests/support/bytes.h"
 
 namespace koila::sample {
 namespace {
-
-constexpr std::int64_t kMiB = 1 << 20;
 
 std::int64_t resident_bytes() {
   std::int64_t pages = 0;

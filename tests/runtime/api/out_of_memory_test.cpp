@@ -9,11 +9,10 @@
 
 #include "runtime/api/run_plan.h"
 #include "tests/runtime/api/sample_plan.h"
+#include "tests/support/bytes.h"
 
 namespace koila::sample {
 namespace {
-
-constexpr std::int64_t kMiB = 1 << 20;
 
 std::function<void(const at::Tensor& chunk)> before_tanh;
 

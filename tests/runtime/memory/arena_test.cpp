@@ -13,7 +13,7 @@
 namespace koila {
 namespace {
 
-constexpr std::size_t kMiB = std::size_t{1} << 20U;
+constexpr std::size_t kMebibyte = std::size_t{1} << 20U;
 
 /// As the kernel sees it. `start` is the start of a page.
 std::size_t resident_bytes(std::byte* start, std::size_t bytes) {
@@ -30,7 +30,7 @@ std::span<std::byte> filled(Arena& arena, std::size_t bytes, std::byte value) {
 }
 
 TEST_CASE("the arena takes the smallest hole that fits, and joins neighbours") {
-  Arena arena(8 * kMiB);
+  Arena arena(8 * kMebibyte);
   std::byte* a = arena.allocate(4096);
   std::byte* b = arena.allocate(64);
   std::byte* c = arena.allocate(1024);
@@ -44,22 +44,22 @@ TEST_CASE("the arena takes the smallest hole that fits, and joins neighbours") {
 }
 
 TEST_CASE("freed pages stay warm until they are given back") {
-  Arena arena(16 * kMiB);
-  const auto first = filled(arena, 3 * kMiB, std::byte{1});
-  filled(arena, kMiB, std::byte{2});
+  Arena arena(16 * kMebibyte);
+  const auto first = filled(arena, 3 * kMebibyte, std::byte{1});
+  filled(arena, kMebibyte, std::byte{2});
   arena.free(first.data(), first.size());
-  CHECK(resident_bytes(first.data(), 4 * kMiB) == 4 * kMiB);
-  arena.limit_idle(kMiB);
-  CHECK(arena.idle_bytes() == kMiB);
-  CHECK(resident_bytes(first.data(), 4 * kMiB) == 2 * kMiB);
+  CHECK(resident_bytes(first.data(), 4 * kMebibyte) == 4 * kMebibyte);
+  arena.limit_idle(kMebibyte);
+  CHECK(arena.idle_bytes() == kMebibyte);
+  CHECK(resident_bytes(first.data(), 4 * kMebibyte) == 2 * kMebibyte);
   arena.trim();
-  CHECK(resident_bytes(first.data(), 4 * kMiB) == kMiB);
+  CHECK(resident_bytes(first.data(), 4 * kMebibyte) == kMebibyte);
 }
 
 TEST_CASE("the arena grows past what it expected") {
-  Arena arena(kMiB);
-  const auto small = filled(arena, 3 * kMiB, std::byte{1});
-  const auto large = filled(arena, 9 * kMiB, std::byte{2});
+  Arena arena(kMebibyte);
+  const auto small = filled(arena, 3 * kMebibyte, std::byte{1});
+  const auto large = filled(arena, 9 * kMebibyte, std::byte{2});
   CHECK(std::ranges::count(small, std::byte{1}) == small.size());
   arena.free(small.data(), small.size());
   arena.free(large.data(), large.size());
@@ -68,7 +68,8 @@ TEST_CASE("the arena grows past what it expected") {
 }
 
 TEST_CASE("in any order of use, blocks keep their bytes and the count of pages is not too low") {
-  for (const std::size_t expected : {32 * kMiB, 128 * kMiB}) {  // without and with huge pages
+  for (const std::size_t expected :
+       {32 * kMebibyte, 128 * kMebibyte}) {  // without and with huge pages
     Arena arena(expected);
     std::mt19937 random(7);
     std::vector<std::span<std::byte>> blocks{filled(arena, 64, std::byte{0})};
@@ -88,7 +89,7 @@ TEST_CASE("in any order of use, blocks keep their bytes and the count of pages i
         used -= block.size();
         blocks.pop_back();
       }
-      const std::size_t limit = random() % (2 * kMiB);
+      const std::size_t limit = random() % (2 * kMebibyte);
       arena.limit_idle(limit);
       // Each block can pin part of a page at either end.
       REQUIRE(arena.idle_bytes() <= limit + (2 * blocks.size() * sysconf(_SC_PAGESIZE)));

@@ -16,6 +16,7 @@
 
 #include "runtime/memory/budget_state.h"
 #include "runtime/memory/gpu_allocator.h"
+#include "tests/support/bytes.h"
 #include "tests/support/test_device.h"
 
 namespace koila {
@@ -23,8 +24,6 @@ namespace {
 
 using c10::CachingAllocator::getAllocatorSettings;
 using c10::CachingAllocator::setAllocatorSettings;
-
-constexpr std::int64_t kMiB = 1 << 20;
 
 /// Owns the allocator, from these settings, until the result goes.
 auto own_from(const std::string& settings) {

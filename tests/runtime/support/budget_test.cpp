@@ -7,11 +7,10 @@
 
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/fail.h"
+#include "tests/support/bytes.h"
 
 namespace koila {
 namespace {
-
-constexpr std::int64_t kMiB = 1 << 20;
 
 std::int64_t size_of(std::string_view text) {
   return resolve_budget(text, []() -> FreeMemory { fail("a size asked for the free memory"); })

@@ -3,12 +3,11 @@
 #include <doctest/doctest.h>
 #include <sys/resource.h>
 
+#include "tests/support/bytes.h"
 #include "tests/support/scratch_folder.h"
 
 namespace koila {
 namespace {
-
-constexpr std::int64_t kMiB = 1 << 20;
 
 std::string mib(std::int64_t count) { return concat(count * kMiB, "\n"); }
 

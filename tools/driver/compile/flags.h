@@ -3,16 +3,10 @@
 // Reads the values of koilac's flags.
 
 #include "compiler/import/load_model.h"
-#include "koila/error.h"
 #include "tools/driver/compile/compile.h"
+#include "tools/driver/usage_error.h"
 
 namespace koila {
-
-/// An option is misspelt, whatever the model is.
-class UsageError : public Error {
- public:
-  using Error::Error;
-};
 
 /// --dim NAME=LEAST..MOST. The plan is made for the most.
 struct DimRange {

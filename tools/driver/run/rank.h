@@ -10,17 +10,12 @@
 #include <utility>
 #include <vector>
 
+#include "koila/runner.h"
 #include "runtime/distributed/fingerprint.h"
 #include "runtime/io/distinct_files.h"
+#include "tools/driver/run/rank_options.h"
 
 namespace koila {
-
-struct RankOptions {
-  std::int64_t timeout = 600;  // seconds
-  std::filesystem::path store;
-  std::vector<std::int64_t> shares;  // a weight for each rank; by default they are equal
-  bool tf32 = false;
-};
 
 /// The files that a command writes, by their options. A path may be empty.
 using Outputs = std::vector<std::pair<std::string, std::filesystem::path>>;

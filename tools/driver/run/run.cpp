@@ -17,6 +17,7 @@
 #include "runtime/plan/ranks.h"
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/fail.h"
+#include "tools/driver/run/rank.h"
 
 namespace koila {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "tools/driver/run/rank.h"
+#include "tools/driver/run/rank_options.h"
 
 namespace koila {
 

@@ -14,6 +14,7 @@
 #include "runtime/io/file_lock.h"
 #include "runtime/plan/ranks.h"
 #include "runtime/support/fail.h"
+#include "tools/driver/run/rank.h"
 #include "tools/driver/train/dataset.h"
 #include "tools/driver/train/progress.h"
 #include "tools/driver/train/sample_order.h"

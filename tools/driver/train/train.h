@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/driver/run/rank.h"
+#include "tools/driver/run/rank_options.h"
 #include "tools/driver/train/recipe.h"
 
 namespace koila {

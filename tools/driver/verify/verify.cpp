@@ -16,6 +16,7 @@
 #include "runtime/plan/plan_file.h"
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/printable.h"
+#include "tools/driver/compile/compile.h"
 #include "tools/driver/report/largest_size.h"
 #include "tools/driver/report/report.h"
 #include "tools/driver/verify/difference.h"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "tools/driver/compile/compile.h"
+#include "koila/compiler.h"
 
 namespace koila {
 

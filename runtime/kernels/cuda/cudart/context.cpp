@@ -6,8 +6,8 @@
 #include <new>
 #include <utility>
 
-#include "runtime/memory/ledger.h"
 #include "runtime/support/fail.h"
+#include "runtime/support/out_of_memory.h"
 
 namespace koila::cuda {
 

@@ -9,7 +9,7 @@
 #include "runtime/kernels/cuda/cudart/context.h"
 #include "runtime/kernels/cuda/gpu_backend.h"
 #include "runtime/kernels/cuda/nvrtc/compiler.h"
-#include "runtime/memory/ledger.h"
+#include "runtime/support/out_of_memory.h"
 
 namespace koila {
 namespace {
