@@ -1,7 +1,8 @@
 #pragma once
 
 // The koila:: kernels but map, on arrays. Each writes into its leading arguments, checks all of
-// them, and takes empty ones. docs/kernels.md says what each computes.
+// them, and takes empty ones. Those with ATen's names compute what ATen's do, and 16 bits are
+// computed in float32.
 
 #include <cstdint>
 #include <optional>
@@ -16,6 +17,8 @@ void matmul(const Backend& backend, const Array& out, const Array& a, const Arra
 /// Fills in the window from `options`, whose kernel is ignored.
 void convolve(const Backend& backend, Convolution convolution, WindowOptions options);
 
+/// Weighted sums of x's slices, as in embeddings and resizing. `put` is the transpose. It and
+/// scatter_add round after each addition if their output has 16 bits.
 void take(const Backend& backend, const Array& out, const Array& x, std::int64_t dim,
           const Array& index, const std::optional<Array>& weight);
 void put(const Backend& backend, const Array& out, const Array& g, std::int64_t dim,
@@ -25,17 +28,20 @@ void gather(const Backend& backend, const Array& out, const Array& x, std::int64
 void scatter_add(const Backend& backend, const Array& out, std::int64_t dim, const Array& index,
                  const Array& source);
 
+/// The mean and the biased variance, in two passes. Parts merge by Chan's formula.
 void moments(const Backend& backend, const Array& mean, const Array& variance, const Array& x);
 void merge_moments(const Backend& backend, const Array& mean, const Array& variance,
                    const Array& part_mean, const Array& part_variance, std::int64_t seen,
                    std::int64_t added);
 
 void softmax(const Backend& backend, const Array& out, const Array& x, bool zero_masked);
+/// Sorted. Ties go to the lower index, and NaN is largest.
 void topk(const Backend& backend, const Array& values, const Array& indices, const Array& x,
           bool largest);
 void merge_topk(const Backend& backend, const Array& values, const Array& indices,
                 const Array& part_values, const Array& part_indices, std::int64_t seen,
                 bool largest);
+/// Philox4x32-10 of the seed, the step, the stream, the row and the column.
 void uniform(const Backend& backend, const Array& out, const Array& seed, const Array& rows,
              const Array& columns, std::int64_t stream);
 

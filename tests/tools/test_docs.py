@@ -1,6 +1,7 @@
 """The manual is checked against the programs.
 
 Blocks fenced as "sh tested" or "python tested" are run, in the order of their page, in one folder.
+A "text tested" block quotes what the block before it printed, with "..." for lines left out.
 """
 
 import re
@@ -23,7 +24,7 @@ OPTION = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
 
 def examples(page):
-    return re.findall(r"^```(sh|python) tested\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(r"^```(sh|python|text) tested\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
 def options_of(shell, command):
@@ -32,9 +33,15 @@ def options_of(shell, command):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_the_examples_run(shell, page):
+    printed = ""
     for language, code in examples(page):
-        (shell / "example").write_text(code)
-        shell.run("bash -euo pipefail example" if language == "sh" else "python example")
+        if language == "text":
+            for quotation in code.split("...\n"):
+                assert quotation in printed
+        else:
+            (shell / "example").write_text(code)
+            interpreter = "bash -euo pipefail" if language == "sh" else "python"
+            printed = shell.run(f"{interpreter} example")
 
 
 def test_every_option_is_in_the_manual(shell):
@@ -57,8 +64,24 @@ def test_every_command_in_the_manual_has_the_options_it_is_given(shell):
             )
 
 
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    for page in PAGES:
+        folders = "cmake|compiler|models|passes|runtime|scripts|tests|tools"
+        for path in re.findall(rf"(?<![\w/.])(?:{folders})/[\w/.-]*\w", page.read_text()):
+            assert (ROOT / path).exists(), f"{page.name}: {path}"

@@ -28,7 +28,7 @@ the reason. All the others give the expected result.
 ## TorchScript and torch.export
 
 These are ATen's names. The in-place form of each, such as `add_`, works too, and so does
-`torchvision::nms`. [Arithmetic](arithmetic.md) says how they are checked against PyTorch.
+`torchvision::nms`. [Limits](limits.md#what-exact-means) says how closely they match PyTorch.
 
 {aten}
 """
