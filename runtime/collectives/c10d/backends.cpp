@@ -27,7 +27,8 @@ void check_is_store(const std::filesystem::path& path) {
   const InputFile file(path);
   ::flock(file.descriptor(), LOCK_SH);  // a FileStore writes under this lock
   // Its records are a key and a value, each after a length of 4 bytes.
-  std::string start(std::min<std::int64_t>(file.size(), 32), ' ');
+  // The size is asked for again, since the file may have been opened in the middle of a record.
+  std::string start(std::min<std::uintmax_t>(std::filesystem::file_size(path), 32), ' ');
   file.read(0, std::as_writable_bytes(std::span(start)));
   const std::string key = start.substr(std::min<std::size_t>(start.size(), 4));
   if (!start.empty() && !key.starts_with("refcount/") && !key.starts_with("/koila/"))

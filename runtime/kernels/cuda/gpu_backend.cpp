@@ -1,4 +1,4 @@
-// The kernels whose source is an instance of a template in gpu/device.
+// The kernels whose source is an instance of a template in cuda/device.
 
 #include "runtime/kernels/cuda/gpu_backend.h"
 

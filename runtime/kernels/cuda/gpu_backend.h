@@ -54,7 +54,7 @@ class GpuBackend : public Backend {
     lock.unlock();
     kernel(launch);
   }
-  /// `type` is one of the templates in gpu/device, with its parameters.
+  /// `type` is one of the templates in cuda/device, with its parameters.
   template <class Arguments>
   void start_instance(const char* name, const std::string& type, const Arguments& arguments,
                       unsigned blocks, unsigned threads) const;

@@ -1,4 +1,4 @@
-// Writes a pass's steps as straight code, inside the traversal of gpu/device/map.h.
+// Writes a pass's steps as straight code, inside the traversal of cuda/device/map.h.
 
 #include "runtime/kernels/cuda/map_source.h"
 
@@ -35,7 +35,7 @@ std::string_view name_of(Access access) {
 }
 
 std::string_view name_of(ReduceOp reduction) {
-  constexpr std::array kNames{"Reduction::sum", "Reduction::max", "Reduction::min"};
+  constexpr std::array kNames{"ReduceOp::sum", "ReduceOp::max", "ReduceOp::min"};
   return kNames.at(static_cast<std::size_t>(reduction));
 }
 

@@ -16,7 +16,7 @@ struct KernelSource {
   std::string text;
 };
 
-/// The shared headers and gpu/device, as they were when Koila was built.
+/// The shared headers and cuda/device, as they were when Koila was built.
 std::string_view prelude();
 
 /// A whole program: the prelude, and an entry point for each kernel.
