@@ -1,6 +1,5 @@
 #include "runtime/api/run_plan.h"
 
-#include <ATen/Parallel.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -127,14 +126,6 @@ RunReport run_step(Runner& runner, const NamedTensors& inputs, Profile* profile)
   }
   if (entry.pauses() || !entry.differentiates()) check_float16_range(engine.plan(), report.tensors);
   return report;
-}
-
-RunReport run_plan(Plan plan, NamedTensors weights, const NamedTensors& inputs,
-                   const RunnerOptions& options) {
-  at::set_num_threads(this_machine(false).threads);
-  plan.eval.reset();
-  Runner runner(make_engine(std::move(plan), weights_from(std::move(weights)), options));
-  return run_step(runner, inputs);
 }
 
 }  // namespace koila

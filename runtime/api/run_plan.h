@@ -1,6 +1,6 @@
 #pragma once
 
-// Steps in the terms of `koila run`, on a plan that is held in memory. Not installed.
+// Engines from plans and weights, and a step in the terms of `koila run`. Not installed.
 
 #include <cstdint>
 #include <filesystem>
@@ -43,9 +43,5 @@ struct RunReport {
 /// Clears the gradients and runs one step. Where the loss is the caller's, `inputs` holds
 /// "grad/OUTPUT" too.
 RunReport run_step(Runner& runner, const NamedTensors& inputs, Profile* profile = nullptr);
-
-/// One step on a fresh engine, with the threads of this_machine().
-RunReport run_plan(Plan plan, NamedTensors weights, const NamedTensors& inputs,
-                   const RunnerOptions& options = {});
 
 }  // namespace koila

@@ -23,7 +23,7 @@ class MicrobatchTuner {
   /// The fastest that fits every stage. Throws BudgetError on all of them if nothing does.
   Microbatching agree(Group& group, const ScheduleCache::Key& key, std::int64_t room,
                       std::int64_t limit);
-  /// This stage's choice at that pace. None if the room has shrunk since.
+  /// This stage's choice for it. None if the room has shrunk since.
   std::optional<Fitting> fit(const ScheduleCache::Key& key, const Microbatching& microbatching,
                              std::int64_t room);
   /// As ScheduleCache::retreat.
@@ -35,7 +35,7 @@ class MicrobatchTuner {
     ScheduleCache::Key key;
     std::int64_t ceiling = INT64_MAX;  // since an allocation failed
     std::int64_t room = -1;
-    std::vector<double> seconds;  // in that room, by pace; infinite where it does not fit
+    std::vector<double> seconds;  // in that room, by candidate; infinite where it does not fit
   };
 
   Record& record_of(const ScheduleCache::Key& key);

@@ -24,13 +24,13 @@ template <class T>
 using Wide = std::conditional_t<kIsHalf<T>, float, T>;
 
 template <class To, class From>
-KOILA_SHARED To convert(From value) {
+KOILA_SHARED To convert_to(From value) {
   if constexpr (std::is_same_v<To, From>) {
     return value;
   } else if constexpr (std::is_same_v<From, Boolean>) {
-    return convert<To>(static_cast<int>(value != Boolean{}));
+    return convert_to<To>(static_cast<int>(value != Boolean{}));
   } else if constexpr (kIsHalf<From>) {
-    return convert<To>(static_cast<float>(value));
+    return convert_to<To>(static_cast<float>(value));
   } else if constexpr (std::is_same_v<To, Boolean>) {
     return static_cast<Boolean>(static_cast<std::uint8_t>(value != 0));
   } else if constexpr (kIsHalf<To>) {

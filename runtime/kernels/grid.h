@@ -39,7 +39,7 @@ KOILA_SHARED void add_to(T* target, Wide<T> value);
 #ifndef KOILA_GPU
 template <class T>
 KOILA_SHARED void add_to(T* target, Wide<T> value) {
-  *target = convert<T>(convert<Wide<T>>(*target) + value);
+  *target = convert_to<T>(convert_to<Wide<T>>(*target) + value);
 }
 #endif
 

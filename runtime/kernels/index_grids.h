@@ -100,14 +100,14 @@ struct Blend : Indexing {
       if (in_range(at.index[tap], table_size, strip.fault)) {
         const T* row = at.table + (at.index[tap] * along[kTable]);
         const auto weight =
-            convert<Wide<T>>(static_cast<const T*>(weights)[(strip.along * taps) + tap]);
+            convert_to<Wide<T>>(static_cast<const T*>(weights)[(strip.along * taps) + tap]);
         for_each_lane(*this, strip.count, [&](int i, std::int64_t, std::int64_t from) {
-          sums[i] += weight * convert<Wide<T>>(row[from]);
+          sums[i] += weight * convert_to<Wide<T>>(row[from]);
         });
       }
     }
     for_each_lane(*this, strip.count, [&](int i, std::int64_t to, std::int64_t) {
-      at.dense[to] = convert<T>(sums[i]);
+      at.dense[to] = convert_to<T>(sums[i]);
     });
   }
 };
@@ -130,9 +130,9 @@ struct Spread : Indexing {
         const auto weight =
             weights == nullptr
                 ? Wide<T>{1}
-                : convert<Wide<T>>(static_cast<const T*>(weights)[(strip.along * taps) + tap]);
+                : convert_to<Wide<T>>(static_cast<const T*>(weights)[(strip.along * taps) + tap]);
         for_each_lane(*this, strip.count, [&](int, std::int64_t from, std::int64_t to) {
-          add_to(row + to, weight * convert<Wide<T>>(at.dense[from]));
+          add_to(row + to, weight * convert_to<Wide<T>>(at.dense[from]));
         });
       }
     }
@@ -159,7 +159,7 @@ struct ScatterAdd : Indexing {
     for_each_lane(*this, strip.count, [&](int i, std::int64_t from, std::int64_t to) {
       const std::int64_t index = at.index[i * inner[kIndex]];
       if (in_range(index, table_size, strip.fault)) {
-        add_to(at.table + (index * along[kTable]) + to, convert<Wide<T>>(at.dense[from]));
+        add_to(at.table + (index * along[kTable]) + to, convert_to<Wide<T>>(at.dense[from]));
       }
     });
   }

@@ -12,8 +12,8 @@ namespace koila {
 /// NaN counts as the largest number.
 template <class T>
 KOILA_SHARED bool beats(T a, T b, bool largest) {
-  const auto high = convert<Wide<T>>(largest ? a : b);
-  const auto low = convert<Wide<T>>(largest ? b : a);
+  const auto high = convert_to<Wide<T>>(largest ? a : b);
+  const auto low = convert_to<Wide<T>>(largest ? b : a);
   return !(high <= low) && !is_nan(low);
 }
 

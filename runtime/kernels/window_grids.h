@@ -40,7 +40,7 @@ struct MaxPool : Sliding {
     bool first = true;
     for_each_input(window, strip.along, [&](std::int64_t, std::int64_t position) {
       for (int i = 0; i < strip.count; ++i) {
-        const auto value = convert<Wide<T>>(x[(position * channels) + i]);
+        const auto value = convert_to<Wide<T>>(x[(position * channels) + i]);
         const bool better = first || value > best[i] || is_nan(value);
         best[i] = better ? value : best[i];
         from[i] = better ? static_cast<std::int32_t>(position) : from[i];
@@ -49,7 +49,7 @@ struct MaxPool : Sliding {
     });
     const std::int64_t at = (((strip.outer * window.out) + strip.along) * channels) + strip.first;
     for (int i = 0; i < strip.count; ++i) {
-      static_cast<T*>(target)[at + i] = convert<T>(best[i]);
+      static_cast<T*>(target)[at + i] = convert_to<T>(best[i]);
       indices[at + i] = from[i];
     }
   }
@@ -83,7 +83,7 @@ struct AveragePool : Sliding {
     }
     const auto add = [&](std::int64_t position, Wide<T> share) {
       for (int i = 0; i < strip.count; ++i) {
-        sums[i] += share * convert<Wide<T>>(sample[(position * channels) + i]);
+        sums[i] += share * convert_to<Wide<T>>(sample[(position * channels) + i]);
       }
     };
     const auto share_of = [&](std::int64_t output) {
@@ -100,7 +100,7 @@ struct AveragePool : Sliding {
     T* result = static_cast<T*>(target) + strip.first +
                 (((strip.outer * (gradient ? window.in : window.out)) + strip.along) * channels);
     for (int i = 0; i < strip.count; ++i) {
-      result[i] = convert<T>(sums[i]);
+      result[i] = convert_to<T>(sums[i]);
     }
   }
 };
@@ -150,7 +150,7 @@ struct Fold : Sliding {
     T* dx = static_cast<T*>(target) + (input * channels) + strip.first;
     std::array<Wide<T>, Lanes> sums;  // NOLINT(*-member-init): only `count` are used
     for (int i = 0; i < strip.count; ++i) {
-      sums[i] = convert<Wide<T>>(dx[i]);
+      sums[i] = convert_to<Wide<T>>(dx[i]);
     }
     for_each_output(window, input - (sample * window.in), [&](std::int64_t tap, std::int64_t at) {
       const std::int64_t patch = (sample * window.out) + at - first_output;
@@ -159,7 +159,7 @@ struct Fold : Sliding {
       }
     });
     for (int i = 0; i < strip.count; ++i) {
-      dx[i] = convert<T>(sums[i]);
+      dx[i] = convert_to<T>(sums[i]);
     }
   }
 };

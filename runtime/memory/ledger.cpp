@@ -52,11 +52,6 @@ std::int64_t Account::held() const {
   return held_;
 }
 
-std::int64_t Account::peak() const {
-  const std::scoped_lock lock(ledger_->mutex_);
-  return peak_;
-}
-
 std::int64_t Account::promised() const { return std::max(held_, lease_.value_or(0)); }
 
 void Account::become(std::int64_t held, std::optional<std::int64_t> lease) {
@@ -72,7 +67,6 @@ void Account::become(std::int64_t held, std::optional<std::int64_t> lease) {
   held_ = held;
   lease_ = lease;
   count(1);
-  peak_ = std::max(peak_, held_);
   ledger.peak_ = std::max(ledger.peak_, ledger.held_);
   ledger.recent_peak_ = std::max(ledger.recent_peak_, ledger.held_);
   if (was_running && !lease_) {

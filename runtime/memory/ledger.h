@@ -68,7 +68,6 @@ class Account {
 
   [[nodiscard]] Ledger& ledger() const { return *ledger_; }
   [[nodiscard]] std::int64_t held() const;
-  [[nodiscard]] std::int64_t peak() const;
 
   /// Beyond the lease it takes what nobody was promised. Throws OutOfMemory, also if fewer than
   /// `spare` bytes would be left.
@@ -85,7 +84,6 @@ class Account {
 
   std::shared_ptr<Ledger> ledger_;
   std::int64_t held_ = 0;
-  std::int64_t peak_ = 0;
   std::optional<std::int64_t> lease_;
 };
 

@@ -1,5 +1,6 @@
 #include "tests/exact/checked_run.h"
 
+#include <ATen/Parallel.h>
 #include <doctest/doctest.h>
 
 #include <algorithm>
@@ -25,9 +26,12 @@ RunReport checked_run(const Plan& plan, const Graph& graph, const NamedTensors& 
                       std::optional<std::int64_t> budget) {
   const Setting setting{plan, plan.main, hints_of(plan), this_machine(plan.device != "cpu")};
   const std::int64_t bytes = budget.value_or(leanest(setting).peak_bytes);
-  RunReport report =
-      run_plan(plan_from_json(to_json({plan, "weights"})).plan, with_role(graph, leaves, true),
-               with_role(graph, leaves, false), {.budget = std::to_string(bytes)});
+  at::set_num_threads(setting.machine.threads);
+  Plan stored = plan_from_json(to_json({plan, "weights"})).plan;
+  stored.eval.reset();
+  Runner runner(make_engine(std::move(stored), weights_from(with_role(graph, leaves, true)),
+                            {.budget = std::to_string(bytes)}));
+  RunReport report = run_step(runner, with_role(graph, leaves, false));
   check_close(report.tensors, wanted, tolerance);
 
   const Choice choice = choose(setting, bytes);

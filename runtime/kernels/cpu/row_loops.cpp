@@ -27,7 +27,7 @@ void softmax_row(T* out, const T* x, std::int64_t length, bool zero_masked) {
   constexpr int kPiece = 1024;  // short enough for a sum in W
   W top = identity_of<W>(ReduceOp::max);
   for_each_piece<kPiece>(0, length, [&](std::int64_t start, int count) {
-    const auto read = [&](int i) { return convert<W>(x[start + i]); };
+    const auto read = [&](int i) { return convert_to<W>(x[start + i]); };
     top = combine(ReduceOp::max, top, reduce_run<ReduceOp::max, W>(count, read));
   });
   if (zero_masked && top == identity_of<W>(ReduceOp::max)) {
@@ -35,7 +35,9 @@ void softmax_row(T* out, const T* x, std::int64_t length, bool zero_masked) {
     return;
   }
   // Rounding the exponentials to 16 bits would lose too much, so those are computed twice.
-  const auto exponential = [&](std::int64_t i) { return float_math::exp(convert<W>(x[i]) - top); };
+  const auto exponential = [&](std::int64_t i) {
+    return float_math::exp(convert_to<W>(x[i]) - top);
+  };
   double sum = 0;
   for_each_piece<kPiece>(0, length, [&](std::int64_t start, int count) {
     sum += reduce_run<ReduceOp::sum, W>(count, [&](int i) {
@@ -49,7 +51,7 @@ void softmax_row(T* out, const T* x, std::int64_t length, bool zero_masked) {
   const W scale = W{1} / static_cast<W>(sum);
 #pragma GCC ivdep
   for (std::int64_t i = 0; i < length; ++i) {
-    out[i] = convert<T>(scale * (kIsHalf<T> ? exponential(i) : convert<W>(out[i])));
+    out[i] = convert_to<T>(scale * (kIsHalf<T> ? exponential(i) : convert_to<W>(out[i])));
   }
 }
 
@@ -65,10 +67,10 @@ void softmax_rows(const Softmax& work, std::int64_t begin, std::int64_t end) {
 /// May say yes for NaN alone.
 template <class T, bool Largest>
 bool any_beats(const T* x, int count, T worst) {
-  const auto bar = convert<Wide<T>>(worst);
+  const auto bar = convert_to<Wide<T>>(worst);
   int found = 0;
   for (int i = 0; i < count; ++i) {
-    const auto value = convert<Wide<T>>(x[i]);
+    const auto value = convert_to<Wide<T>>(x[i]);
     found |= static_cast<int>(!(Largest ? value <= bar : value >= bar));
   }
   return found != 0;

@@ -22,16 +22,16 @@ void copy_tile(void* to, TileStrides to_strides, const void* from, TileStrides f
     if (to_strides.column == 1 && from_strides.column == 1) {
 #pragma GCC ivdep
       for (int i = 0; i < shape.columns; ++i) {
-        target[i] = convert<To>(source[i]);
+        target[i] = convert_to<To>(source[i]);
       }
     } else if (to_strides.column == 1 && from_strides.column == 0) {
-      const To value = convert<To>(*source);
+      const To value = convert_to<To>(*source);
       for (int i = 0; i < shape.columns; ++i) {
         target[i] = value;
       }
     } else {
       for (int i = 0; i < shape.columns; ++i) {
-        target[i * to_strides.column] = convert<To>(source[i * from_strides.column]);
+        target[i * to_strides.column] = convert_to<To>(source[i * from_strides.column]);
       }
     }
   }

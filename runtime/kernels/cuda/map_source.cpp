@@ -68,7 +68,7 @@ class StepWriter {
     const auto source = [&](int i) { return concat("v", int{step.sources[i]}); };
     lane_ << "      ";
     if (step.kind == Kind::load) {
-      lane_ << "const T v" << at << " = convert<T>(" << declare(step, at, loaded_) << ")";
+      lane_ << "const T v" << at << " = convert_to<T>(" << declare(step, at, loaded_) << ")";
     } else if (step.kind == Kind::constant) {
       lane_ << "const T v" << at << " = at.constant<T>(" << constants_++ << ")";
     } else if (step.kind == Kind::compute) {
@@ -79,7 +79,7 @@ class StepWriter {
       for (int i = 0; i < source_count(step); ++i) lane_ << (i > 0 ? ", " : "") << source(i);
       lane_ << ")";
     } else if (step.kind == Kind::store) {
-      lane_ << declare(step, at, stored_) << " = convert<"
+      lane_ << declare(step, at, stored_) << " = convert_to<"
             << type_name(pass_.operands[step.index].dtype) << ">(" << source(0) << ")";
     } else {
       const std::string part = concat("parts[", int{step.slot}, "][i]");

@@ -13,7 +13,8 @@ KOILA_SHARED void add_to(T* target, Wide<T> value) {
     T seen = *target;
     for (std::uint16_t expected = ~seen.bits; seen.bits != expected;) {
       expected = seen.bits;
-      seen.bits = atomicCAS(&target->bits, expected, convert<T>(convert<float>(seen) + value).bits);
+      seen.bits =
+          atomicCAS(&target->bits, expected, convert_to<T>(convert_to<float>(seen) + value).bits);
     }
   } else if constexpr (std::is_same_v<T, std::int64_t>) {
     atomicAdd(reinterpret_cast<std::uint64_t*>(target), static_cast<std::uint64_t>(value));

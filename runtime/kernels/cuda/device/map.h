@@ -162,8 +162,8 @@ struct Reduced {
 
   template <class Wide>
   KOILA_SHARED static Stored written(Wide total, const Stored* before, double divisor) {
-    return convert<Stored>(
-        finished({Kind, Into, Number, divisor}, total, Into ? convert<Wide>(*before) : total));
+    return convert_to<Stored>(
+        finished({Kind, Into, Number, divisor}, total, Into ? convert_to<Wide>(*before) : total));
   }
 };
 

@@ -40,18 +40,18 @@ struct SoftmaxRows {
       W top = identity_of<W>(ReduceOp::max);
 #pragma unroll 4
       for (std::int64_t i = threadIdx.x; i < work.length; i += blockDim.x) {
-        top = combine(ReduceOp::max, top, convert<W>(x[i]));
+        top = combine(ReduceOp::max, top, convert_to<W>(x[i]));
       }
       top = reduce_block(ReduceOp::max, top);
       W sum = 0;
 #pragma unroll 4
       for (std::int64_t i = threadIdx.x; i < work.length; i += blockDim.x) {
-        sum += float_math::exp(convert<W>(x[i]) - top);
+        sum += float_math::exp(convert_to<W>(x[i]) - top);
       }
       const W scale = W{1} / reduce_block(ReduceOp::sum, sum);
       const bool zero = work.zero_masked && top == identity_of<W>(ReduceOp::max);
       for (std::int64_t i = threadIdx.x; i < work.length; i += blockDim.x) {
-        out[i] = convert<T>(zero ? W{0} : scale * float_math::exp(convert<W>(x[i]) - top));
+        out[i] = convert_to<T>(zero ? W{0} : scale * float_math::exp(convert_to<W>(x[i]) - top));
       }
     }
   }
