@@ -30,6 +30,8 @@ if(KOILA_COMPILER AND KOILA_ONNX)
   find_package(Protobuf CONFIG REQUIRED)
 endif()
 include(cmake/torch.cmake)
+set(KOILA_TORCH_FLAGS "" CACHE STRING "A list of compiler flags for the code that uses LibTorch")
+target_compile_options(torch INTERFACE ${KOILA_TORCH_FLAGS})
 # PyPI's libtorch.so exports parts of libstdc++, and its std::filesystem::remove_all calls a null
 # pointer. With this, a program finds the real library first.
 set(KOILA_LIBSTDCXX_FIRST "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")

@@ -5,6 +5,12 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+# What the checks remember between runs, for every clone. ccache's files are beside it.
+cache=${XDG_CACHE_HOME:-~/.cache}/koila/checks
+# The sources that only the CUDA build compiles.
+# shellcheck disable=SC2034
+needs_cuda='^(runtime/memory/cuda|runtime/kernels/cuda/cudart|tests/gpu)/.*\.cpp$|/nccl\.cpp$'
+
 die() {
   echo "${0##*/}: $*" >&2
   exit 1
@@ -55,8 +61,9 @@ use_environment() {
   CONDA_PREFIX=$(realpath "${KOILA_ENV:-.env}")
   export CONDA_PREFIX PATH=$CONDA_PREFIX/bin:$PATH CXX=$CONDA_PREFIX/bin/g++
   export CMAKE_CXX_COMPILER_LAUNCHER=ccache
-  export CCACHE_BASEDIR=${CCACHE_BASEDIR:-$PWD} # so that build and build-wheel share objects
-  export CCACHE_SLOPPINESS=${CCACHE_SLOPPINESS:-pch_defines,time_macros}
+  # So that every clone and build folder shares objects, though each installs its own compiler.
+  export CCACHE_BASEDIR=${CCACHE_BASEDIR:-$PWD}
+  export CCACHE_COMPILERCHECK=${CCACHE_COMPILERCHECK:-%compiler% --version}
 }
 
 # One job for each core, as far as the memory goes: a file that includes LibTorch takes up to 2 GiB.
@@ -81,23 +88,13 @@ configure() {
   fi
 }
 
-# build TARGET...
+# build TARGET... Scripts that run side by side take turns.
 build() {
   configure
-  cmake --build build --parallel "$(job_count)" --target "$@"
+  flock build cmake --build build --parallel "$(job_count)" --target "$@"
 }
 
-# tidy BUILD_FOLDER FILE... runs clang-tidy. A header is checked through the files that include it.
+# tidy BUILD_FOLDER FILE... A header is checked through the files that include it.
 tidy() {
-  local work=$1 flags=(-p "$1/tidy" --quiet --extra-arg=-nostdlibinc) folder
-  shift
-  # clang cannot read the headers that g++ has precompiled, and lacks its -fno-tree options.
-  mkdir -p "$work/tidy"
-  sed -E 's/ -(Winvalid-pch|fno-tree-[a-z-]*)//g; s/ -include [^ ]*cmake_pch[^ ]*//' \
-    "$work/compile_commands.json" >"$work/tidy/compile_commands.json"
-  # Nor does it know where g++ looks for headers. g++'s own intrinsics are of no use to it.
-  while read -r folder; do
-    [[ -e $folder/stdarg.h ]] || flags+=("--extra-arg=-isystem$folder")
-  done < <("$CXX" -E -v -x c++ /dev/null 2>&1 | sed -n '/^#include </,/^End/s/^ //p')
-  printf '%s\0' "$@" | xargs -0 -n 1 -P "$(job_count)" clang-tidy "${flags[@]}"
+  python scripts/tidy.py --passed "$cache/tidy" --jobs "$(job_count)" "$@"
 }

@@ -19,8 +19,8 @@ target_include_directories(gpu_source_tests SYSTEM PRIVATE ${KOILA_NVRTC_HEADERS
 target_compile_options(gpu_source_tests PRIVATE -U_FORTIFY_SOURCE)
 set_source_files_properties(host_program.cpp PROPERTIES COMPILE_DEFINITIONS
   "KOILA_HOST_COMPILER=\"${CMAKE_CXX_COMPILER}\";KOILA_SHIM_FOLDER=\"${CMAKE_CURRENT_SOURCE_DIR}\"")
-set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS
-  "KOILA_KERNEL_CACHE=\"${CMAKE_CURRENT_BINARY_DIR}/cache\"")
 
 # That one sums 2^29 elements, and launch_test.cpp has a shorter one in its place.
 add_test(NAME gpu_source COMMAND gpu_source_tests "--test-case-exclude=long sums lose nothing")
+set_tests_properties(gpu_source PROPERTIES COST 1000)  # the longest, so it starts first
+set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)  # it holds doctest

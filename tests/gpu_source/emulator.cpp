@@ -13,7 +13,7 @@ namespace koila::testing {
 namespace {
 
 /// A kernel's text chooses its batch, so a few new kernels leave most batches in the cache.
-constexpr std::size_t kBatches = 32;
+constexpr std::size_t kBatches = 128;
 
 const Backend& cpu() { return cpu_backend(/*onednn=*/false); }
 

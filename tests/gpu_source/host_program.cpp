@@ -30,8 +30,7 @@ void run_command(std::vector<std::string> words) {
 fs::path built_library(const std::string& program, const fs::path& folder) {
   const fs::path shim = fs::path(KOILA_SHIM_FOLDER) / "shim.h";
   // A wide access that is not aligned traps, as it does on a GPU.
-  std::vector<std::string> command{KOILA_HOST_COMPILER,
-                                   "-std=c++20",
+  std::vector<std::string> command{"-std=c++20",
                                    "-nostdinc++",
                                    "-w",
                                    "-shared",
@@ -40,10 +39,10 @@ fs::path built_library(const std::string& program, const fs::path& folder) {
                                    "-fno-exceptions",
                                    "-fno-asynchronous-unwind-tables",
                                    "-fsanitize=alignment",
-                                   "-fsanitize-undefined-trap-on-error",
-                                   "-include",
-                                   shim};
-  std::string key = program + text_of(shim) + text_of(shim.parent_path() / "launch_state.h");
+                                   "-fsanitize-undefined-trap-on-error"};
+  // It has no path, so that other clones find the library too.
+  std::string key =
+      __VERSION__ + program + text_of(shim) + text_of(shim.parent_path() / "launch_state.h");
   for (const std::string& word : command) key += word;
   fs::path library = folder / concat(std::hex, digest(key), ".so");
   if (fs::exists(library)) return library;
@@ -51,7 +50,8 @@ fs::path built_library(const std::string& program, const fs::path& folder) {
   fs::create_directories(folder);
   const std::string source = concat(library.string(), ".", getpid(), ".cpp");
   std::ofstream(source) << program;
-  command.insert(command.end(), {"-o", source + ".so", source});
+  command.insert(command.begin(), KOILA_HOST_COMPILER);
+  command.insert(command.end(), {"-include", shim, "-o", source + ".so", source});
   run_command(command);
   fs::rename(source + ".so", library);
   fs::remove(source);

@@ -6,11 +6,12 @@
 #include <chrono>
 #include <iostream>
 
+#include "runtime/kernels/cuda/nvrtc/compiler.h"
 #include "tests/gpu_source/emulator.h"
 #include "tests/runtime/kernels/harness.h"
 
 koila::testing::Emulator& koila::testing::emulator() {
-  static Emulator instance(KOILA_KERNEL_CACHE);
+  static Emulator instance(gpu::kernel_cache_folder() / "tests");
   return instance;
 }
 
