@@ -58,12 +58,12 @@ const std::vector<Pass>& passes() {
          return remove_dead(drop_custom_gradients(differentiate(std::move(graph), variables)));
        }},
       {"simplify-step", optional_pass<simplify>},
-      {"distribute",
-       [](Graph graph, const PlanOptions&, bool) { return split_accumulation(std::move(graph)); }},
+      {"distribute", [](Graph graph, const PlanOptions& options,
+                        bool) { return split_accumulation(std::move(graph), options.ranks > 0); }},
       {"pin", [](Graph graph, const PlanOptions&, bool) { return pin(std::move(graph)); }},
       {"share",
        [](Graph graph, const PlanOptions& options, bool) {
-         if (options.ranks > 0) graph = spmd_partition(std::move(graph), options.ranks);
+         if (options.ranks > 0) graph = spmd_partition(graph, options.ranks);
          return graph;
        }},
   };

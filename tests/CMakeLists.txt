@@ -38,15 +38,17 @@ set_tests_properties(kernels_portable PROPERTIES
   ENVIRONMENT "ATEN_CPU_CAPABILITY=default;KOILA_PORTABLE=1")
 koila_test(runtime runtime/memory runtime/execute runtime/api LINK koila_test_runtime)
 if(KOILA_COMPILER)
-  koila_test(passes compiler/ir passes/transform passes/schedule LINK koila_passes)
+  koila_library(test_parser STATIC support/parse_graph.cpp USES koila_ir)
+  koila_library(test_zip STATIC support/zip_bytes.cpp USES torch)
+  koila_test(passes compiler/ir passes/transform passes/schedule LINK koila_passes koila_test_parser)
 
   # And these.
   set(shared checked_run.cpp operator_table_test.cpp property_test.cpp random_graph.cpp
              random_image_graph.cpp reference.cpp)
   list(TRANSFORM shared PREPEND exact/)
-  koila_library(exact_cases OBJECT ${shared} USES koila_passes koila_test_runtime)
+  koila_library(exact_cases OBJECT ${shared} USES koila_passes koila_test_runtime koila_test_parser)
   koila_test(exact exact EXCEPT ${shared} exact/job.cpp
-             LINK koila_exact_cases koila_passes koila_test_runtime)
+             LINK koila_exact_cases koila_passes koila_test_runtime koila_test_parser)
   if(KOILA_DISTRIBUTED)
     koila_sources(exact_tests exact/job.cpp passes/partition runtime/distributed)
   endif()

@@ -35,7 +35,7 @@ Graph import_archive(const Blob& file, const ImportOptions& options) {
   if (archive.has("serialized_exported_program.json")) {
     fail("this is an exported program of an old format. Save it with PyTorch 2.9 or later");
   }
-  fail("this is a zip archive, but not one of PyTorch's models. Convert the model to ONNX");
+  fail(kForeignArchive);
 }
 
 /// Files that people take for models, by how they start.

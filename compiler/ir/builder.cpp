@@ -15,7 +15,7 @@ std::string describe(const Graph& graph, const Node& node) {
   for (std::size_t i = 0; i < node.operands.size(); ++i) {
     text += concat(i > 0 ? ", " : "", graph.type(node.operands[i]));
   }
-  return text + (node.source.empty() ? ")" : ") at " + node.source);
+  return text + (node.source.empty() ? ")" : ") at " + label(node));
 }
 
 }  // namespace
@@ -32,18 +32,26 @@ SymbolIsFixed::SymbolIsFixed(Symbol symbol, Size value)
       value(std::move(value)) {}
 
 Expr Builder::leaf(Role role, std::string name, Type type, Blob data) {
-  const ValueId value = graph_->add_value(std::move(type));
-  graph_->leaves.push_back({value, role, std::move(name), std::move(data)});
-  return {this, value};
+  return leaf({{}, role, std::move(name), std::move(data)}, std::move(type));
+}
+
+Expr Builder::leaf(Leaf like, Type type) {
+  like.value = graph_->add_value(std::move(type));
+  return {this, graph_->leaves.emplace_back(std::move(like)).value};
+}
+
+std::vector<Expr> Builder::exprs(const std::vector<ValueId>& ids) {
+  std::vector<Expr> values;
+  values.reserve(ids.size());
+  for (const ValueId id : ids) values.push_back({this, id});
+  return values;
 }
 
 std::vector<Expr> Builder::nodes(std::string_view op, const std::vector<Expr>& operands,
                                  Attributes attributes) {
-  Node node{&find_operator(op), {}, {}, std::move(attributes), source_};
+  Node node{&find_operator(op), {}, {}, std::move(attributes), source_, {}, phase_};
   for (const Expr& operand : operands) node.operands.push_back(operand.id);
-  std::vector<Expr> results;
-  for (const ValueId result : append(std::move(node))) results.push_back({this, result});
-  return results;
+  return exprs(append(std::move(node)));
 }
 
 Expr Builder::node(std::string_view op, const std::vector<Expr>& operands, Attributes attributes) {
@@ -51,7 +59,21 @@ Expr Builder::node(std::string_view op, const std::vector<Expr>& operands, Attri
 }
 
 std::vector<ValueId> Builder::clone(const Node& node, std::vector<ValueId> operands) {
-  return append({node.op, std::move(operands), {}, node.attributes, node.source, node.body});
+  return append({node.op,
+                 std::move(operands),
+                 {},
+                 node.attributes,
+                 node.source,
+                 node.body,
+                 node.phase,
+                 node.pinned});
+}
+
+std::vector<Expr> Builder::clone_with(const Node& node,
+                                      const std::function<Expr(ValueId)>& operand) {
+  std::vector<ValueId> operands = node.operands;
+  for (ValueId& id : operands) id = operand(id).id;
+  return exprs(clone(node, std::move(operands)));
 }
 
 std::vector<ValueId> Builder::append(Node node) {
@@ -72,6 +94,20 @@ std::vector<ValueId> Builder::append(Node node) {
   return graph_->nodes.back().results;
 }
 
+std::optional<std::size_t> Builder::position_of(ValueId id) {
+  positions_.resize(graph_->types.size());
+  for (; indexed_ < graph_->nodes.size(); ++indexed_) {
+    for (const ValueId result : graph_->nodes[indexed_].results)
+      positions_[index(result)] = indexed_;
+  }
+  return positions_[index(id)];
+}
+
+const Node* Builder::producer(ValueId id) {
+  const auto position = position_of(id);
+  return position ? &graph_->nodes[*position] : nullptr;
+}
+
 std::int64_t Builder::hint(const Size& size) const {
   return size.constant() ? *size.constant() : size.evaluate(hints_of(*graph_));
 }
@@ -81,7 +117,7 @@ void Builder::guard(const Size& left, const Size& right, bool equal) {
     return guard.equal == equal && guard.left - guard.right == left - right;
   };
   if (std::ranges::none_of(graph_->guards, same)) {
-    graph_->guards.push_back({left, right, equal, source_});
+    graph_->guards.push_back({left, right, equal, label(source_, phase_)});
   }
 }
 

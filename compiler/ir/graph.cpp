@@ -1,11 +1,30 @@
 #include "compiler/ir/graph.h"
 
+#include <algorithm>
+
 namespace koila {
 
 Size bytes_of(const Type& type) { return product(type.shape) * element_bytes(type.dtype); }
 
 std::ostream& operator<<(std::ostream& out, const Type& type) {
   return out << type.dtype << type.shape;
+}
+
+bool AttributeList::operator==(const AttributeList& other) const = default;
+
+void for_each_size(Attributes& attributes, const std::function<void(Size&)>& visit) {
+  const std::function<void(Attribute&)> open = [&](Attribute& attribute) {
+    if (auto* size = std::get_if<Size>(&attribute)) visit(*size);
+    if (auto* shape = std::get_if<Shape>(&attribute)) std::ranges::for_each(*shape, visit);
+    if (auto* type = std::get_if<Type>(&attribute)) std::ranges::for_each(type->shape, visit);
+    if (auto* list = std::get_if<AttributeList>(&attribute))
+      std::ranges::for_each(list->items, open);
+  };
+  for (auto& [name, attribute] : attributes) open(attribute);
+}
+
+std::string label(const std::string& source, Phase phase) {
+  return phase == Phase::backward ? source + " (gradient)" : source;
 }
 
 Blob make_blob(std::vector<std::byte> bytes) {

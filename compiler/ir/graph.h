@@ -12,6 +12,7 @@
 #include <variant>
 #include <vector>
 
+#include <functional>
 #include "runtime/plan/plan.h"
 
 namespace koila {
@@ -32,8 +33,27 @@ std::ostream& operator<<(std::ostream& out, const Type& type);
 enum class ValueId : std::uint32_t {};
 constexpr std::size_t index(ValueId id) { return static_cast<std::size_t>(id); }
 
-using Attribute = std::variant<bool, Size, double, std::string, DType, Shape>;
+/// Among the arguments of a call, the place of the node's next operand.
+struct NextOperand {
+  bool operator==(const NextOperand&) const = default;
+};
+
+struct AttributeList;
+/// std::monostate is None.
+using Attribute = std::variant<bool, Size, double, std::string, DType, Shape, Type, std::monostate,
+                               NextOperand, AttributeList>;
 using Attributes = std::map<std::string, Attribute, std::less<>>;
+
+struct AttributeList {
+  std::vector<Attribute> items;
+  bool operator==(const AttributeList& other) const;
+};
+
+void for_each_size(Attributes& attributes, const std::function<void(Size&)>& visit);
+
+/// A backward node is part of the gradient of its source. Only the choice of pipeline stages
+/// depends on that.
+enum class Phase : std::uint8_t { forward, backward };
 
 struct Node {
   const Operator* op = nullptr;
@@ -43,7 +63,13 @@ struct Node {
   std::string source;  // the model's name for it, with its module path
   /// Of a koila::sweep. Its leaves stand for this node's operands, in order.
   std::shared_ptr<const Graph> body;
+  Phase phase = Phase::forward;
+  bool pinned = false;  // it is never recomputed
 };
+
+/// What messages and plans call a node: "/fc", or "/fc (gradient)".
+std::string label(const std::string& source, Phase phase);
+inline std::string label(const Node& node) { return label(node.source, node.phase); }
 
 /// A weight's elements, row-major and little-endian. `owner` keeps them alive.
 struct Blob {
@@ -58,10 +84,11 @@ struct Leaf {
   ValueId value{};
   Role role = Role::input;
   std::string name;
-  Blob data;                         // of a weight
-  std::vector<std::string> aliases;  // a tied weight's other names
-  std::optional<int> batch_axis;     // of an input
-  bool frozen = false;               // a parameter that trains only if the user names it
+  Blob data;                            // of a weight
+  std::vector<std::string> aliases;     // a tied weight's other names
+  std::optional<int> batch_axis;        // of an input
+  bool frozen = false;                  // a parameter that trains only if the user names it
+  std::vector<std::string> reached_by;  // of a gradient: see Buffer
 };
 
 struct Named {

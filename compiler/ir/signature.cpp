@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "compiler/ops/math.h"
-
 namespace koila {
 namespace {
 
@@ -110,11 +108,6 @@ Shape Typing::broadcast(const Shape& a, const Shape& b) const {
     same(size, other[i]);
   }
   return shape;
-}
-
-Expr Backward::grad(std::size_t i) const {
-  const auto& known = gradients_[i];
-  return known ? *known : zeros_like(y(i));
 }
 
 }  // namespace koila

@@ -30,6 +30,19 @@ class Signature {
     if (value == nullptr) fail("the attribute '", name, "' is missing or of the wrong kind");
     return *value;
   }
+  template <class T>
+  [[nodiscard]] std::vector<T> list(std::string_view name) const {
+    std::vector<T> values;
+    for (const Attribute& item : get<AttributeList>(name).items) {
+      if (!std::holds_alternative<T>(item)) fail("the list '", name, "' is of the wrong kind");
+      values.push_back(std::get<T>(item));
+    }
+    return values;
+  }
+  /// A bool that is false if it is left out.
+  [[nodiscard]] bool flag(std::string_view name) const {
+    return node_->attributes.contains(name) && get<bool>(name);
+  }
   [[nodiscard]] std::int64_t integer(std::string_view name) const;
   [[nodiscard]] std::vector<std::int64_t> integers(std::string_view name) const;
   /// Dimensions of the first operand.

@@ -26,7 +26,7 @@ void verify(const Graph& graph) {
       types.push_back(graph.type(result));
     }
     if (types != node.op->types(Typing(builder, node))) {
-      fail(node.op->name, " at ", node.source, " has the wrong result types");
+      fail(node.op->name, " at ", label(node), " has the wrong result types");
     }
     if (node.body) verify(*node.body);
   }

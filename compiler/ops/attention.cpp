@@ -9,6 +9,7 @@
 
 #include <algorithm>
 
+#include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
 #include "runtime/cost/attention_scratch.h"
 
@@ -170,29 +171,10 @@ std::vector<Sample> forward_samples() {
   return {sample({}), sample({f32({1, 4, 3, 5, 7}), i64({3, 1, 1, 1, 7}), i64({1, 1, 1, 5, 1})})};
 }
 
-void define_merge(OperatorTable& table) {
-  define(table, {.name = "koila::merge_attention",  // the totals, and then one chunk's results
-                 .types =
-                     [](const Typing& s) {
-                       s.operands(4, 4);
-                       for (std::size_t i = 1; i < 4; ++i) s.same(s.in(0).shape, s.in(i).shape, 4);
-                       return Types{};
-                     },
-                 .factors =
-                     [](const Signature& s) {
-                       Factors factors = s.parallel(s.in(0).shape, {4});
-                       for (Factor& factor : factors.factors)
-                         factor.major_only = true;  // the kernel takes 5 dimensions
-                       return factors;
-                     },
-                 .lower =
-                     [](Lowering& l) {
-                       l.call("koila::merge_attention",
-                              {l.operand(0), l.operand(1), l.operand(2), l.operand(3),
-                               l.get<bool>("zero_masked")},
-                              merge_attention_scratch(l.in(0).dtype, l.in(0).shape));
-                     },
-                 .writes = 2});
+void lower_attention_merger(Lowering& l) {
+  l.call("koila::merge_attention",
+         {l.operand(0), l.operand(1), l.operand(2), l.operand(3), l.get<bool>("zero_masked")},
+         merge_attention_scratch(l.in(0).dtype, l.in(0).shape));
 }
 
 }  // namespace
@@ -209,7 +191,7 @@ void define_attention(OperatorTable& table) {
                        m.totals[0].builder->nodes(
                            "koila::merge_attention",
                            {m.totals[0], m.totals[1], m.parts[0], m.parts[1]},
-                           {{"zero_masked", s.get<bool>("zero_masked")}});
+                           {{"dim", Size(4)}, {"zero_masked", s.get<bool>("zero_masked")}});
                      },
                  .merges_wide = true,
                  .lower = lower_forward,
@@ -222,7 +204,7 @@ void define_attention(OperatorTable& table) {
                  .combiner = Sink::sum,
                  .lower = lower_backward,
                  .joins = true});
-  define_merge(table);
+  define_merger(table, "koila::merge_attention", lower_attention_merger);
 }
 
 Expr attention(const Attention& operands) {

@@ -34,6 +34,4 @@ struct Attention {
 
 Expr attention(const Attention& operands);
 
-void define_attention(OperatorTable& table);
-
 }  // namespace koila

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
 
 namespace koila {
@@ -11,7 +12,7 @@ using Types = std::vector<Type>;
 
 /// The first operand and the first result are tokens, which get no memory.
 void define_collective(OperatorTable& table, std::string name, Types (*results)(const Typing&),
-                       void (*lower)(Lowering&)) {
+                       void (*lower)(Lowering&), bool after_writes = false) {
   define(table, {.name = std::move(name),
                  .types =
                      [results](const Typing& s) {
@@ -21,7 +22,8 @@ void define_collective(OperatorTable& table, std::string name, Types (*results)(
                      },
                  .whole = "exchanges it with other ranks",
                  .lower = lower,
-                 .writes = 1});
+                 .writes = 1,
+                 .after_writes = after_writes});
 }
 
 View dense_result(Lowering& l, std::size_t i) {
@@ -43,10 +45,8 @@ Types gather_types(const Typing& s) {
 
 Types transfer_types(const Typing& s) {
   if (s.get<Shape>("to").size() + 1 != s.arity()) fail("each operand needs a destination");
-  Types types;
-  for (std::size_t i = 0; i < s.get<Shape>("from").size(); ++i) {
-    types.push_back({s.get<DType>(concat("dtype", i)), s.get<Shape>(concat("shape", i))});
-  }
+  Types types = s.list<Type>("received");
+  if (s.get<Shape>("from").size() != types.size()) fail("each result needs a sender");
   return types;
 }
 
@@ -76,7 +76,8 @@ void define_collectives(OperatorTable& table) {
       [](Lowering& l) {
         const std::vector<View> totals = dense_operands(l);
         l.call("koila::all_reduce_buckets", {totals, dense_result(l, 1)});
-      });
+      },
+      /*after_writes=*/true);
   define_collective(table, "koila::transfer", transfer_types, lower_transfer);
 }
 
@@ -101,8 +102,7 @@ Expr Collectives::gather(Expr x, int dim, const Size& size, double fill) {
 }
 
 void Collectives::sum_in_place(const std::vector<Expr>& leaves, std::int64_t bucket_bytes) {
-  append("koila::all_reduce_buckets", leaves,
-         {{"bucket", Size(bucket_bytes)}, {"after_stores", true}});
+  append("koila::all_reduce_buckets", leaves, {{"bucket", Size(bucket_bytes)}});
 }
 
 std::vector<Expr> Collectives::transfer(const std::vector<Sent>& sent,
@@ -110,19 +110,17 @@ std::vector<Expr> Collectives::transfer(const std::vector<Sent>& sent,
   std::vector<Expr> operands;
   Shape to;
   Shape from;
-  Attributes attributes;
+  AttributeList types;
   for (const Sent& one : sent) {
     operands.push_back(one.value);
     to.emplace_back(one.to);
   }
   for (const Received& one : received) {
-    attributes[concat("dtype", from.size())] = one.type.dtype;
-    attributes[concat("shape", from.size())] = one.type.shape;
+    types.items.emplace_back(one.type);
     from.emplace_back(one.from);
   }
-  attributes["to"] = to;
-  attributes["from"] = from;
-  return append("koila::transfer", std::move(operands), std::move(attributes));
+  return append("koila::transfer", std::move(operands),
+                {{"to", to}, {"from", from}, {"received", types}});
 }
 
 }  // namespace koila

@@ -11,8 +11,6 @@
 
 namespace koila {
 
-void define_collectives(OperatorTable& table);
-
 /// Appends collectives to a graph, which run in the order of these calls.
 class Collectives {
  public:

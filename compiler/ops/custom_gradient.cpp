@@ -11,7 +11,7 @@ Expr with_slopes(Expr value, const std::vector<Slope>& slopes) {
   if (!is_floating(value.dtype())) return value;
   std::vector<Expr> operands{value};
   for (const auto& [by, slope] : slopes) operands.insert(operands.end(), {by, slope});
-  return value.builder->node(kCustomGradient, operands);
+  return value.builder->node("koila::custom_gradient", operands);
 }
 
 Expr with_gradient_of(Expr value, Expr surrogate) {
@@ -32,7 +32,7 @@ Graph drop_custom_gradients(Graph graph) {
     for (ValueId& operand : node.operands) {
       if (const auto found = values.find(operand); found != values.end()) operand = found->second;
     }
-    if (node.op->name == kCustomGradient) {
+    if (node.op->is(Builtin::custom_gradient)) {
       values[node.results[0]] = node.operands[0];
     } else {
       graph.nodes.push_back(std::move(node));

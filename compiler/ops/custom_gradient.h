@@ -10,8 +10,6 @@
 
 namespace koila {
 
-constexpr std::string_view kCustomGradient = "koila::custom_gradient";
-
 /// Both broadcast to the value's shape.
 struct Slope {
   Expr by;

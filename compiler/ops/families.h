@@ -4,6 +4,12 @@
 
 namespace koila {
 
+/// An operator for a rule `merge`. Its operands are two totals, which it writes, and one chunk's
+/// two results. They have one shape, but along the attribute "dim" if there is one.
+void define_merger(OperatorTable& table, std::string name, void (*lower)(Lowering&));
+
+void define_attention(OperatorTable& table);
+void define_collectives(OperatorTable& table);
 void define_convolutions(OperatorTable& table);
 void define_effects(OperatorTable& table);
 void define_indexing(OperatorTable& table);

@@ -52,6 +52,7 @@ void define_cat(OperatorTable& table) {
                        return Gradients(parts.begin(), parts.end());
                      },
                  .lower = lower_cat,
+                 .builtin = Builtin::cat,
                  .samples = {{{f32({3, 2, 4}), f32({3, 5, 4})}, {{"dim", Size(1)}}}}});
 }
 
@@ -93,6 +94,7 @@ void define_gather(OperatorTable& table) {
                        const View out = l.result(0, row_major(l.rank()), {any_strides}).view;
                        l.call("koila::gather", {out, x, Size(l.dim()), l.operand(1)});
                      },
+                 .builtin = Builtin::gather,
                  .samples = {{{f32({4, 3}), i64({4, 5})}, {{"dim", Size(1)}}},
                              {{f32({4, 3, 5}), i64({4, 1, 5})}, {{"dim", Size(1)}}}}});
   define(table, {.name = "aten::scatter_add",
@@ -117,6 +119,7 @@ void define_gather(OperatorTable& table) {
                        l.call("koila::scatter_add",
                               {out, Size(l.dim()), l.operand(1), l.operand(2)});
                      },
+                 .builtin = Builtin::scatter_add,
                  .samples = {{{f32({4, 3}), i64({4, 5}), f32({4, 5})}, {{"dim", Size(1)}}}}});
 }
 

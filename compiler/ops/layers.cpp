@@ -6,8 +6,6 @@
 namespace koila {
 namespace {
 
-Expr widened(Expr x) { return cast(x, accumulator_type(x.dtype())); }
-
 /// Moments in the accumulator's type.
 Moments wide_moments(Expr x, const Dims& dims) {
   Dims wrapped;

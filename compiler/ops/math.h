@@ -19,12 +19,16 @@ Expr full(Builder& builder, const Shape& shape, DType dtype, const Scalar& value
 Expr scalar_like(Expr x, const Scalar& value);
 Expr zeros_like(Expr x);
 Expr arange(Builder& builder, const Size& count);
+/// A boolean scalar, which is decided when the step runs.
+Expr is_positive(Builder& builder, const Size& size);
 /// Uniform in [0, 1), as f32: a function of the seed, the step, the node and the element's index.
 Expr uniform(Builder& builder, const Shape& shape);
 
 // Pointwise. `name` is one of Opcode's, such as "erf", "maximum" or "logical_and".
 Expr pointwise(std::string_view name, const std::vector<Expr>& operands);
 Expr cast(Expr x, DType dtype);
+/// In the type that sums of it are taken in.
+Expr widened(Expr x);
 Expr detach(Expr x);
 Expr where(Expr condition, Expr a, Expr b);
 Expr exp(Expr x);
@@ -55,6 +59,8 @@ Expr narrow(Expr x, int dim, const Size& start, const Size& length);
 std::vector<Expr> split(Expr x, int dim, const Shape& lengths);
 Expr unsqueeze(Expr x, int dim);
 Expr squeeze(Expr x, int dim);
+/// Adds leading dimensions of size 1.
+Expr with_rank(Expr x, int rank);
 
 // Moving elements. An index is i64, and one outside [0, size) is an error when the step runs.
 Expr cat(const std::vector<Expr>& parts, int dim);

@@ -60,12 +60,6 @@ void lower_matmul(Lowering& l) {
          matmul_scratch(l.out().dtype, l.out().shape, a.shape.back()));
 }
 
-Expr with_leading_ones(Expr x, int rank) {
-  Shape shape = x.shape();
-  shape.insert(shape.begin(), rank - x.rank(), 1);
-  return reshape(x, shape);
-}
-
 }  // namespace
 
 void define_matmul(OperatorTable& table) {
@@ -87,6 +81,7 @@ void define_matmul(OperatorTable& table) {
               [](const Signature& s) { return product(s.out().shape) * s.in(0).shape.back() * 2; },
           .combiner = Sink::sum,
           .lower = lower_matmul,
+          .builtin = Builtin::matmul,
           .samples = {{{f32({5, 3}), f32({3, 4})}},
                       {{f32({5, 3}), f32({3, 4}), f32({4})}},
                       {{f32({3, 1, 5, 3}), f32({3, 4, 3, 4})}}}});
@@ -108,7 +103,7 @@ Expr matmul(Expr a, Expr b) {
     return reshape(rows, shape);
   }
   const int rank = std::max(a.rank(), b.rank());
-  return a.builder->node("aten::matmul", {with_leading_ones(a, rank), with_leading_ones(b, rank)});
+  return a.builder->node("aten::matmul", {with_rank(a, rank), with_rank(b, rank)});
 }
 
 }  // namespace koila

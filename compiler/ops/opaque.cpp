@@ -13,20 +13,22 @@ namespace {
 // gradients of the results numbered in `given`. It makes those of the operands in `wanted`.
 
 using Types = std::vector<Type>;
-using Ints = std::vector<std::int64_t>;
+using Numbers = std::vector<std::int64_t>;
 
-std::size_t input_count(const Signature& s) { return s.get<std::string>("trains").size(); }
+std::size_t input_count(const Signature& s) { return s.integer("inputs"); }
 
-std::vector<Ints> splits_of(const Signature& s) {
-  std::vector<Ints> splits;
-  while (s.node().attributes.contains(concat("split", splits.size()))) {
-    splits.push_back(s.integers(concat("split", splits.size())));
-  }
+bool lists(const Signature& s, std::string_view name, std::int64_t operand) {
+  return std::ranges::count(s.get<Shape>(name), Size(operand)) > 0;
+}
+
+std::vector<Numbers> splits_of(const Signature& s) {
+  std::vector<Numbers> splits;
+  for (const Shape& split : s.list<Shape>("splits")) splits.push_back(evaluate(split, {}));
   return splits;
 }
 
 /// The size of a split's index, as the first operand that has it shows.
-Size extent_of(const Signature& s, const Ints& split) {
+Size extent_of(const Signature& s, const Numbers& split) {
   for (std::size_t i = 0; i < input_count(s); ++i) {
     if (split[i] >= 0) return s.in(i).shape[wrap_dim(split[i], s.rank(i))];
   }
@@ -37,10 +39,8 @@ Size extent_of(const Signature& s, const Ints& split) {
 Types tensors_of(const Signature& s) {
   Types types;
   for (std::size_t i = 0; i < input_count(s); ++i) types.push_back(s.in(i));
-  for (int i = 0; s.node().attributes.contains(concat("dtype", i)); ++i) {
-    types.push_back({s.get<DType>(concat("dtype", i)), s.get<Shape>(concat("shape", i))});
-  }
-  for (const Ints& split : splits_of(s)) {
+  for (Type& result : s.list<Type>("results")) types.push_back(std::move(result));
+  for (const Numbers& split : splits_of(s)) {
     if (split.size() != types.size()) fail("a split does not name every tensor");
     for (std::size_t i = input_count(s); i < types.size(); ++i) {
       Shape& shape = types[i].shape;
@@ -54,7 +54,7 @@ Types tensors_of(const Signature& s) {
 Types opaque_types(const Typing& s) {
   s.operands(input_count(s), input_count(s));
   const Types all = tensors_of(s);
-  for (const Ints& split : splits_of(s)) {
+  for (const Numbers& split : splits_of(s)) {
     for (std::size_t i = 0; i < s.arity(); ++i) {
       if (split[i] >= 0) s.same(s.in(i).shape[wrap_dim(split[i], s.rank(i))], extent_of(s, split));
     }
@@ -75,9 +75,9 @@ Types gradient_types(const Typing& s) {
 }
 
 /// `tensors` says which of the function's tensors each of the node's operands and results is like.
-Factors factors_like(const Signature& s, const Ints& tensors) {
+Factors factors_like(const Signature& s, const Numbers& tensors) {
   Factors factors = s.no_factors();
-  for (const Ints& split : splits_of(s)) {
+  for (const Numbers& split : splits_of(s)) {
     const bool summed = split.at(tensors.at(s.arity())) < 0;
     const int factor =
         factors.add(extent_of(s, split), summed ? Factor::Kind::reduce : Factor::Kind::parallel);
@@ -89,13 +89,13 @@ Factors factors_like(const Signature& s, const Ints& tensors) {
   return factors;
 }
 
-Ints first_numbers(std::size_t count) {
+Numbers first_numbers(std::size_t count) {
   const Order order = row_major(count);
   return {order.begin(), order.end()};
 }
 
 Factors gradient_factors(const Signature& s) {
-  Ints tensors = first_numbers(input_count(s));
+  Numbers tensors = first_numbers(input_count(s));
   for (const std::int64_t i : s.integers("given")) tensors.push_back(input_count(s) + i);
   for (const std::int64_t i : s.integers("wanted")) tensors.push_back(i);
   return factors_like(s, tensors);
@@ -104,18 +104,19 @@ Factors gradient_factors(const Signature& s) {
 /// Operands whose gradients one call makes. The planner merges one partial result for each node,
 /// so gradients that are summed over all splits are joined into one.
 struct GradientGroup {
-  Ints wanted;
+  Numbers wanted;
   bool joined = false;
 };
 
 std::vector<GradientGroup> groups_of(const Signature& s) {
-  const std::vector<Ints> splits = splits_of(s);
+  const std::vector<Numbers> splits = splits_of(s);
   std::vector<GradientGroup> groups{{}, {.joined = true}};
   for (std::int64_t i = 0; i < static_cast<std::int64_t>(s.arity()); ++i) {
-    if (!is_floating(s.in(i).dtype) || s.get<std::string>("trains")[i] == '-') continue;
-    const auto sliced = std::ranges::count_if(splits, [&](const Ints& in) { return in[i] >= 0; });
-    const bool trains = s.get<std::string>("trains")[i] == '1';
-    const Ints& joined = groups[1].wanted;
+    if (!is_floating(s.in(i).dtype) || lists(s, "ignores", i)) continue;
+    const auto sliced =
+        std::ranges::count_if(splits, [&](const Numbers& in) { return in[i] >= 0; });
+    const bool trains = lists(s, "trains", i);
+    const Numbers& joined = groups[1].wanted;
     if (trains && sliced == std::ssize(splits)) {
       groups[0].wanted.push_back(i);
     } else if (trains && sliced == 0 &&
@@ -133,7 +134,7 @@ Gradients opaque_gradient(const Backward& b) {
   std::vector<Expr> operands;
   operands.reserve(b.arity());
   for (std::size_t i = 0; i < b.arity(); ++i) operands.push_back(b.x(i));
-  Ints given;
+  Numbers given;
   for (std::int64_t i = 0; i < std::ssize(b.node().results); ++i) {
     if (!b.has_grad(i)) continue;
     given.push_back(i);
@@ -163,25 +164,31 @@ std::vector<View> next_operands(Lowering& l, std::size_t& next, std::int64_t cou
   return views;
 }
 
+struct ArgumentOf {
+  Lowering& l;
+  std::size_t& next;
+
+  Argument operator()(const auto& value) const { return value; }
+  Argument operator()(const Type& type) const { fail(type, " cannot be an argument"); }
+  Argument operator()(const NextOperand& /*place*/) const { return next_operands(l, next, 1)[0]; }
+  Argument operator()(const AttributeList& list) const {
+    std::vector<Scalar> numbers;
+    for (const Attribute& item : list.items) {
+      if (const auto* number = std::get_if<double>(&item)) numbers.emplace_back(*number);
+    }
+    return numbers.empty() ? Argument(next_operands(l, next, std::ssize(list.items))) : numbers;
+  }
+};
+
 std::vector<Argument> arguments_of(Lowering& l, std::size_t& next) {
   std::vector<Argument> arguments;
-  for (const char letter : l.get<std::string>("form")) {
-    const std::string name = concat("arg", arguments.size());
-    Argument& argument = arguments.emplace_back();
-    if (letter == 't') argument = next_operands(l, next, 1)[0];
-    if (letter == 'l') argument = next_operands(l, next, l.integer(name));
-    if (letter == 'v')
-      std::visit([&](const auto& value) { argument = value; }, l.node().attributes.at(name));
-    if (letter != 'f') continue;
-    std::vector<Scalar>& numbers = argument.emplace<std::vector<Scalar>>();
-    while (std::ssize(numbers) < l.integer(name))
-      numbers.emplace_back(l.get<double>(concat(name, '.', numbers.size())));
-  }
+  for (const Attribute& argument : l.get<AttributeList>("arguments").items)
+    arguments.push_back(std::visit(ArgumentOf{l, next}, argument));
   return arguments;
 }
 
 Size scratch_of(const Signature& s, std::string_view direction) {
-  const Ints line = s.integers(direction);
+  const Numbers line = s.integers(direction);
   return growing_bytes(s) * line.at(0) + line.at(1);
 }
 
@@ -193,8 +200,8 @@ void lower_opaque(Lowering& l) {
 /// Only here is it known that the gradient is needed.
 void lower_gradient(Lowering& l) {
   const auto& call = l.get<std::string>("call");
-  if (const std::int64_t i = l.integers("wanted")[0]; l.get<std::string>("trains").at(i) != '1') {
-    fail(l.node().source, ": LibTorch cannot differentiate ", call, " by its tensor number ", i + 1,
+  if (const std::int64_t i = l.integers("wanted")[0]; !lists(l, "trains", i)) {
+    fail(label(l.node()), ": LibTorch cannot differentiate ", call, " by its tensor number ", i + 1,
          ". Detach that tensor, or --freeze what it depends on");
   }
   std::size_t next = 0;
@@ -209,12 +216,12 @@ Sample opaque_sample() {
   const Shape scratch{4, 1 << 16};
   return {{f32({3, 4}), f32({4})},
           {{"call", std::string("aten::atan2")},
-           {"form", std::string("tt")},
-           {"dtype0", DType::f32},
-           {"shape0", Shape{3, 4}},
-           {"split0", Shape{0, -1, 0}},
-           {"split1", Shape{1, 0, 1}},
-           {"trains", std::string("11")},
+           {"inputs", Size(2)},
+           {"arguments", AttributeList{{NextOperand(), NextOperand()}}},
+           {"results", AttributeList{{f32({3, 4})}}},
+           {"splits", AttributeList{{Shape{0, -1, 0}, Shape{1, 0, 1}}}},
+           {"trains", Shape{0, 1}},
+           {"ignores", Shape{}},
            {"forward", scratch},
            {"backward", scratch}}};
 }
@@ -223,7 +230,7 @@ Sample opaque_sample() {
 
 Size growing_bytes(const Signature& opaque) {
   const Types types = tensors_of(opaque);
-  const std::vector<Ints> splits = splits_of(opaque);
+  const std::vector<Numbers> splits = splits_of(opaque);
   Size total;
   for (std::size_t i = 0; i < types.size(); ++i) {
     const Size bytes = bytes_of(types[i]);
@@ -235,7 +242,7 @@ Size growing_bytes(const Signature& opaque) {
 
 void define_opaque(OperatorTable& table) {
   constexpr const char* kWhole = "is an operator that Koila has no definition for";
-  define(table, {.name = std::string(kOpaque),
+  define(table, {.name = "koila::opaque",
                  .types = opaque_types,
                  .factors =
                      [](const Signature& s) {
@@ -245,6 +252,7 @@ void define_opaque(OperatorTable& table) {
                  .gradient = opaque_gradient,
                  .flops = [](const Signature& s) { return growing_bytes(s) * 25; },
                  .lower = lower_opaque,
+                 .builtin = Builtin::opaque,
                  .samples = {opaque_sample()}});
   define(table, {.name = "koila::opaque_grad",
                  .types = gradient_types,
@@ -252,7 +260,8 @@ void define_opaque(OperatorTable& table) {
                  .whole = kWhole,
                  .flops = [](const Signature& s) { return growing_bytes(s) * 75; },
                  .combiner = Sink::sum,
-                 .lower = lower_gradient});
+                 .lower = lower_gradient,
+                 .builtin = Builtin::opaque});
 }
 
 }  // namespace koila

@@ -175,7 +175,7 @@ void define_binary(OperatorTable& t) {
 
 void define_custom_gradient(OperatorTable& table) {
   define(table,
-         {.name = std::string(kCustomGradient),  // the value, and then each Slope
+         {.name = "koila::custom_gradient",  // the value, and then each Slope
           .types =
               [](const Typing& s) {
                 if (s.arity() % 2 == 0) fail("it takes a value, and then pairs");
@@ -193,6 +193,7 @@ void define_custom_gradient(OperatorTable& table) {
                 return gradients;
               },
           .decompose = [](const Signature&, Builder&, const std::vector<Expr>& x) { return x[0]; },
+          .builtin = Builtin::custom_gradient,
           .samples = {{{f32({3, 4}), f32({4}), f32({3, 1})}}}});
 }
 
@@ -215,7 +216,7 @@ void define_pointwise(OperatorTable& table) {
                      },
                  .factors = pointwise_factors,
                  .gradient = [](B b) { return Gradients{cast(b.grad(), b.x().dtype())}; },
-                 .builtin = Operator::Builtin::cast,
+                 .builtin = Builtin::cast,
                  .samples = {{{f32({3, 4})}, {{"dtype", DType::f64}}},
                              {{f32({3, 4})}, {{"dtype", DType::i32}}},
                              {{i64({3, 4})}, {{"dtype", DType::f32}}}}});
@@ -230,6 +231,8 @@ Expr cast(Expr x, DType dtype) {
   if (dtype == DType::boolean) return pointwise("ne", {x, scalar_like(x, Size(0))});
   return x.builder->node("aten::to", {x}, {{"dtype", dtype}});
 }
+
+Expr widened(Expr x) { return cast(x, accumulator_type(x.dtype())); }
 
 Expr floor_divide(Expr a, Expr b) {
   const Expr zero = scalar_like(a, 0.0);

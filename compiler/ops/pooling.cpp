@@ -106,10 +106,10 @@ std::vector<Expr> average_unpool_tile(const Signature& s, const Tile& tile) {
 }
 
 /// The gradient operator of a pooling node, which gives a tensor like the node's input.
-Gradients unpool(const Backward& b, const std::vector<Expr>& operands) {
+Gradients unpool(const Backward& b, std::string_view op, const std::vector<Expr>& operands) {
   Attributes attributes = b.node().attributes;
   attributes["shape"] = b.x().shape();
-  return {b.x().builder->node(b.node().op->name + "_grad", operands, attributes)};
+  return {b.x().builder->node(op, operands, attributes)};
 }
 
 std::vector<Type> unpooled_types(const Typing& s, std::size_t arity) {
@@ -153,7 +153,8 @@ void define_max_pool(OperatorTable& table) {
            },
        .factors = [](const Signature& s) { return pool_factors(s, false, -HUGE_VAL); },
        .whole = "pools along it",
-       .gradient = [](const Backward& b) { return unpool(b, {b.grad(), b.y(1)}); },
+       .gradient =
+           [](const Backward& b) { return unpool(b, "koila::max_pool_grad", {b.grad(), b.y(1)}); },
        .tile = max_pool_tile,
        .lower =
            [](Lowering& l) {
@@ -163,6 +164,7 @@ void define_max_pool(OperatorTable& table) {
                     {l.result(0, order), l.result(1, order), x, l.get<Shape>("kernel"),
                      l.get<Shape>("stride"), l.get<Shape>("padding"), l.get<Shape>("dilation")});
            },
+       .selects = true,
        .samples = {{{f32({3, 4, 8, 7})}, pool_attributes({3, 2}, {{2, 2}, {1, 0}, {1, 2}}, true)},
                    {{f32({3, 4, 9, 7})},
                     pool_attributes({3, 2}, {{3, 2}, {0, 1}, {1, 1}}, false)}}});
@@ -185,21 +187,22 @@ void define_max_pool(OperatorTable& table) {
 void define_pooling(OperatorTable& table) {
   define_max_pool(table);
   const Window window{{2, 2}, {1, 0}, {1, 1}};
-  define(table,
-         {.name = "koila::avg_pool",
-          .types =
-              [](const Typing& s) {
-                s.operands(1, 1);
-                if (product(s.get<Shape>("dilation")) != 1) fail("it cannot be dilated");
-                return std::vector<Type>{{s.floating({0}), pooled_shape(s, s.in(0).shape)}};
-              },
-          .factors = [](const Signature& s) { return pool_factors(s, false); },
-          .whole = "pools along it",
-          .gradient = [](const Backward& b) { return unpool(b, {b.grad()}); },
-          .tile = average_tile,
-          .lower = lower_average,
-          .samples = {{{f32({3, 4, 8, 7})}, average_attributes({3, 2}, window, true, true)},
-                      {{f32({3, 4, 8, 7})}, average_attributes({3, 2}, window, false, false)}}});
+  define(
+      table,
+      {.name = "koila::avg_pool",
+       .types =
+           [](const Typing& s) {
+             s.operands(1, 1);
+             if (product(s.get<Shape>("dilation")) != 1) fail("it cannot be dilated");
+             return std::vector<Type>{{s.floating({0}), pooled_shape(s, s.in(0).shape)}};
+           },
+       .factors = [](const Signature& s) { return pool_factors(s, false); },
+       .whole = "pools along it",
+       .gradient = [](const Backward& b) { return unpool(b, "koila::avg_pool_grad", {b.grad()}); },
+       .tile = average_tile,
+       .lower = lower_average,
+       .samples = {{{f32({3, 4, 8, 7})}, average_attributes({3, 2}, window, true, true)},
+                   {{f32({3, 4, 8, 7})}, average_attributes({3, 2}, window, false, false)}}});
   define(table, {.name = "koila::avg_pool_grad",
                  .types = [](const Typing& s) { return unpooled_types(s, 1); },
                  .factors = [](const Signature& s) { return pool_factors(s, true); },

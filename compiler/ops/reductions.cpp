@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "compiler/ops/collectives.h"
 #include "compiler/ops/custom_gradient.h"
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
@@ -52,10 +53,9 @@ Gradients extreme_gradient(const Backward& b) {
   const Expr reached = b.x().builder->node(
       "koila::extremes", {b.x()},
       {{"dims", b.get<Shape>("dims")}, {"largest", b.node().op->combiner == Sink::max}});
-  const Expr hit = cast(b.node().attributes.contains("or_nan")
-                            ? pointwise("logical_or", {reached, pointwise("isnan", {b.x()})})
-                            : reached,
-                        accumulator_type(b.x().dtype()));
+  const Expr hit = cast(
+      b.flag("or_nan") ? pointwise("logical_or", {reached, pointwise("isnan", {b.x()})}) : reached,
+      accumulator_type(b.x().dtype()));
   return {cast(hit * (cast(b.grad(), hit.dtype()) / sum(hit, b.dims())), b.x().dtype())};
 }
 
@@ -70,7 +70,8 @@ void define_reduction(OperatorTable& table, std::string name, Sink combiner,
                  .factors = reduction_factors,
                  .gradient = gradient,
                  .combiner = combiner,
-                 .builtin = Operator::Builtin::reduce,
+                 .builtin = Builtin::reduce,
+                 .selects = combiner != Sink::sum,
                  .samples = reduction_samples()});
 }
 
@@ -81,6 +82,18 @@ Gradients moments_gradient(const Backward& b) {
   const Expr slope = b.grad(1) * 2.0 / count;
   const Expr gradient = b.has_grad(1) ? (x - b.y(0)) * slope + shift : expand(shift, x.shape());
   return {cast(gradient, b.x().dtype())};
+}
+
+/// In two rounds, since squares that are taken around zero lose a small variance.
+std::vector<Expr> moments_of_ranks(const Signature& /*node*/, const RankMerge& m) {
+  const Expr weight = scalar_like(m.parts[0], m.share) / scalar_like(m.parts[0], m.whole);
+  const auto average = [&](Expr x) {
+    return m.collectives->sum(
+        where(is_positive(*x.builder, m.share), x * weight, scalar_like(x, 0.0)));
+  };
+  const Expr mean = average(m.parts[0]);
+  const Expr away = m.parts[0] - mean;
+  return {mean, average(m.parts[1] + away * away)};
 }
 
 void define_moments(OperatorTable& table) {
@@ -99,6 +112,7 @@ void define_moments(OperatorTable& table) {
                            {m.totals[0], m.totals[1], m.parts[0], m.parts[1]},
                            {{"seen", m.seen}, {"added", m.added}});
                      },
+                 .merge_ranks = moments_of_ranks,
                  .lower =
                      [](Lowering& l) {
                        const View x = l.operand(0);
@@ -107,21 +121,10 @@ void define_moments(OperatorTable& table) {
                               moments_scratch(x.shape, l.out().shape));
                      },
                  .samples = reduction_samples()});
-  define(table, {.name = "koila::merge_moments",
-                 .types =
-                     [](const Typing& s) {
-                       s.operands(4, 4);
-                       for (std::size_t i = 1; i < 4; ++i) s.same(s.in(0).shape, s.in(i).shape);
-                       return std::vector<Type>{};
-                     },
-                 .factors = [](const Signature& s) { return s.parallel(s.in(0).shape); },
-                 .lower =
-                     [](Lowering& l) {
-                       l.call("koila::merge_moments",
-                              {l.operand(0), l.operand(1), l.operand(2), l.operand(3),
-                               l.get<Size>("seen"), l.get<Size>("added")});
-                     },
-                 .writes = 2});
+  define_merger(table, "koila::merge_moments", [](Lowering& l) {
+    l.call("koila::merge_moments", {l.operand(0), l.operand(1), l.operand(2), l.operand(3),
+                                    l.get<Size>("seen"), l.get<Size>("added")});
+  });
 }
 
 /// Where x reaches its extreme. It finds that extreme for itself, since x may have been recomputed
@@ -161,7 +164,8 @@ void define_chunk_mean(OperatorTable& table) {
                  .decompose =
                      [](const Signature&, Builder&, const std::vector<Expr>& x) {
                        return expand(mean(x[0], {0}), x[0].shape());
-                     }});
+                     },
+                 .per_chunk = true});
 }
 
 }  // namespace

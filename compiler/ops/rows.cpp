@@ -1,7 +1,10 @@
 // Operators that work on whole rows along one dimension.
 
+#include <cmath>
+#include "compiler/ops/collectives.h"
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
+#include "runtime/plan/ranks.h"
 
 namespace koila {
 namespace {
@@ -29,10 +32,8 @@ Expr flip(Expr x, int dim) {
 Gradients softmax_gradient(const Backward& b) {
   const Expr y = cast(b.y(), accumulator_type(b.y().dtype()));
   // Both terms must see one gradient. Made again from 16 bits, it would be rounded in only one.
-  const Expr grad =
-      b.grad().dtype() == y.dtype()
-          ? b.grad()
-          : y.builder->node("aten::to", {b.grad()}, {{"dtype", y.dtype()}, {"pinned", true}});
+  const Expr grad = cast(b.grad(), y.dtype());
+  if (grad.id != b.grad().id) y.builder->graph().nodes.back().pinned = true;
   return {cast(y * (grad - sum(grad * y, {b.dim()})), b.y().dtype())};
 }
 
@@ -55,6 +56,7 @@ void define_softmax(OperatorTable& table) {
                 l.call("koila::softmax",
                        {as_rows(l, l.result(0, order)), x, l.get<bool>("zero_masked")});
               },
+          .builtin = Builtin::softmax,
           .overwrites = true,
           .samples = {{{f32({3, 4, 5})}, {{"dim", Size(1)}, {"zero_masked", false}}}}});
 }
@@ -81,7 +83,39 @@ void define_cumsum(OperatorTable& table) {
                            "aten::cumsum",
                            {l.operand(0, row_major(l.rank())), Size(l.dim()), l.out().dtype}, 0);
                      },
+                 .scans = true,
                  .samples = {{{f32({3, 4, 5})}, {{"dim", Size(1)}}}}});
+}
+
+void define_cummax(OperatorTable& table) {
+  define(table, {.name = "aten::cummax",
+                 .types = [](const Typing& s) { return Types{s.in(0), i64(s.in(0).shape)}; },
+                 .factors = [](const Signature& s) { return s.parallel(s.in(0).shape, {s.dim()}); },
+                 .whole = "carries a maximum along it",
+                 .gradient =
+                     [](const Backward& b) {
+                       return Gradients{scatter_add(zeros_like(b.x()), b.dim(), b.y(1), b.grad())};
+                     },
+                 .lower =
+                     [](Lowering& l) {
+                       l.call_returning("aten::cummax",
+                                        {l.operand(0, row_major(l.rank())), Size(l.dim())}, 0);
+                     },
+                 .selects = true,
+                 .scans = true,
+                 .samples = {{{f32({3, 4})}, {{"dim", Size(1)}}}}});
+}
+
+/// The best of every rank's best. The filling comes last, so it loses each tie.
+std::vector<Expr> best_of_ranks(const Signature& s, const RankMerge& m) {
+  Builder& builder = *m.parts[0].builder;
+  const Size count = s.get<Size>("k") * ranks_symbol();
+  const double worst = s.get<bool>("largest") ? -HUGE_VAL : std::nan("");
+  const Expr values = m.collectives->gather(m.parts[0], s.dim(), count, worst);
+  const Expr places =
+      m.collectives->gather(m.parts[1] + scalar_like(m.parts[1], m.first), s.dim(), count);
+  const std::vector<ValueId> best = builder.clone(s.node(), {values.id});
+  return {builder[best[0]], gather(places, s.dim(), builder[best[1]])};
 }
 
 void define_topk(OperatorTable& table) {
@@ -115,9 +149,10 @@ void define_topk(OperatorTable& table) {
                  "koila::merge_topk", {m.totals[0], m.totals[1], m.parts[0], m.parts[1]},
                  {{"dim", Size(s.dim())}, {"seen", m.seen}, {"largest", s.get<bool>("largest")}});
            },
+       .merge_ranks = best_of_ranks,
        .adapt =
-           [](const Signature& s, const Types& operands, Attributes& attributes) {
-             const Size& length = operands[0].shape[s.dim()];
+           [](const Signature& s, const Signature& chunk, Attributes& attributes) {
+             const Size& length = chunk.in(0).shape[s.dim()];
              if (length != s.in(0).shape[s.dim()]) attributes["k"] = min(s.get<Size>("k"), length);
            },
        .lower =
@@ -126,33 +161,14 @@ void define_topk(OperatorTable& table) {
              l.call("koila::topk", {as_rows(l, l.result(0, order)), as_rows(l, l.result(1, order)),
                                     x, l.get<bool>("largest")});
            },
+       .builtin = Builtin::topk,
+       .selects = true,
        .samples = {{{f32({3, 7, 4})}, {{"dim", Size(1)}, {"k", Size(3)}, {"largest", true}}}}});
-  define(table, {.name = "koila::merge_topk",
-                 .types =
-                     [](const Typing& s) {
-                       s.operands(4, 4);
-                       for (std::size_t i = 1; i < 4; ++i)
-                         s.same(s.in(0).shape, s.in(i).shape, s.dim());
-                       return Types{};
-                     },
-                 .factors =
-                     [](const Signature& s) {
-                       Factors factors = across_rows(s);
-                       for (Factor& factor : factors.factors)
-                         factor.major_only = true;  // `dim` must keep its place
-                       return factors;
-                     },
-                 .lower =
-                     [](Lowering& l) {
-                       std::vector<Argument> arguments;
-                       arguments.reserve(6);
-                       for (std::size_t i = 0; i < 4; ++i)
-                         arguments.emplace_back(as_rows(l, l.operand(i)));
-                       arguments.insert(arguments.end(),
-                                        {l.get<Size>("seen"), l.get<bool>("largest")});
-                       l.call("koila::merge_topk", std::move(arguments));
-                     },
-                 .writes = 2});
+  define_merger(table, "koila::merge_topk", [](Lowering& l) {
+    const auto rows = [&](std::size_t i) { return as_rows(l, l.operand(i)); };
+    l.call("koila::merge_topk",
+           {rows(0), rows(1), rows(2), rows(3), l.get<Size>("seen"), l.get<bool>("largest")});
+  });
 }
 
 }  // namespace
@@ -160,6 +176,7 @@ void define_topk(OperatorTable& table) {
 void define_rows(OperatorTable& table) {
   define_softmax(table);
   define_cumsum(table);
+  define_cummax(table);
   define_topk(table);
 }
 

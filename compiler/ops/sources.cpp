@@ -36,6 +36,7 @@ void define_uniform(OperatorTable& table) {
                        {l.result(0, order), l.operand(0, {0}), l.operand(1, order),
                         l.operand(2, {0}), l.get<Size>("stream")});
               },
+          .random = true,
           .samples = {{{i64({2}), i64({3, 4, 1}), i64({5})}, {{"stream", Size(7)}}}}});
 }
 
@@ -57,7 +58,7 @@ void define_sources(OperatorTable& table) {
                 return std::vector<Type>{{s.get<DType>("dtype"), s.get<Shape>("shape")}};
               },
           .factors = [](const Signature& s) { return s.parallel(s.out().shape); },
-          .builtin = Operator::Builtin::full,
+          .builtin = Builtin::full,
           .samples = {{{}, {{"shape", Shape{3, 4}}, {"dtype", DType::f32}, {"value", 1.5}}}}});
   define(table, {.name = "aten::arange",
                  .types =
@@ -70,17 +71,9 @@ void define_sources(OperatorTable& table) {
                        return cumsum(full(builder, {s.get<Size>("end")}, DType::i64, Size(1)), 0) -
                               1.0;
                      },
+                 .builtin = Builtin::arange,
                  .samples = {{{}, {{"end", Size(5)}}}}});
   define_uniform(table);
-}
-
-Scalar literal_of(const Node& full) {
-  const auto found = full.attributes.find("value");
-  if (found != full.attributes.end()) {
-    if (const auto* number = std::get_if<double>(&found->second)) return *number;
-    if (const auto* size = std::get_if<Size>(&found->second)) return *size;
-  }
-  fail("the attribute 'value' is missing or is not a number");
 }
 
 Expr full(Builder& builder, const Shape& shape, DType dtype, const Scalar& value) {
@@ -107,8 +100,18 @@ Expr scalar_like(Expr x, const Scalar& value) { return full(*x.builder, {}, x.dt
 
 Expr zeros_like(Expr x) { return full(*x.builder, x.shape(), x.dtype(), Size(0)); }
 
+Expr Backward::grad(std::size_t i) const {
+  const auto& known = gradients_[i];
+  return known ? *known : zeros_like(y(i));
+}
+
 Expr arange(Builder& builder, const Size& count) {
   return builder.node("aten::arange", {}, {{"end", count}});
+}
+
+Expr is_positive(Builder& builder, const Size& size) {
+  const Expr number = full(builder, {}, DType::i64, size);
+  return lt(scalar_like(number, Size(0)), number);
 }
 
 Expr uniform(Builder& builder, const Shape& shape) {

@@ -41,6 +41,7 @@ void define_suppression(OperatorTable& table) {
                  .factors = suppression_factors,
                  .whole = "compares each box with all before it",
                  .lower = lower_suppression,
+                 .scans = true,
                  .samples = {{{{DType::boolean, {3, 40}}, f32({3, 40, 4})},
                               {{"dim", Size(1)}, {"threshold", 0.05}, {"limit", Size(17)}}}}});
 }

@@ -1,9 +1,6 @@
 #include "compiler/ir/operator.h"
 
-#include "compiler/ops/attention.h"
-#include "compiler/ops/collectives.h"
 #include "compiler/ops/families.h"
-#include "runtime/kernels/arithmetic.h"
 
 namespace koila {
 
@@ -35,27 +32,6 @@ const Operator& find_operator(std::string_view name) {
   const auto found = operators().find(name);
   if (found == operators().end()) fail("there is no operator ", name);
   return found->second;
-}
-
-void define(OperatorTable& table, Operator op) {
-  std::string name = op.name;
-  table.emplace(std::move(name), std::move(op));
-}
-
-std::optional<double> safe_filler(const Node& node, std::size_t operand, DType dtype) {
-  if (operand != 1 || is_floating(dtype)) return std::nullopt;
-  if (!node.op->opcode) return 0;
-  return divides(*node.op->opcode) ? std::optional(1.0) : std::nullopt;
-}
-
-Factors factors_of(const Graph& graph, const Node& node) {
-  const Signature signature(graph, node);
-  return node.op->factors ? node.op->factors(signature) : signature.no_factors();
-}
-
-Shape shape_of(const std::vector<int>& numbers) { return {numbers.begin(), numbers.end()}; }
-Shape shape_of(const std::vector<std::int64_t>& numbers) {
-  return {numbers.begin(), numbers.end()};
 }
 
 }  // namespace koila

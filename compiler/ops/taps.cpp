@@ -133,6 +133,7 @@ void define_taps(OperatorTable& table) {
                  .gradient = take_gradient,
                  .tile = take_tile,
                  .lower = [](Lowering& l) { lower_taps(l, false); },
+                 .builtin = Builtin::take,
                  .samples = {{{f32({3, 4}), i64({5, 1})}, {{"dim", Size(0)}}},
                              {{f32({4, 3, 3}), i64({5, 2}), f32({5, 2})}, {{"dim", Size(1)}}}}});
   define(table,

@@ -68,6 +68,7 @@ void define_reshape(OperatorTable& table) {
           .gradient = [](const Backward& b) { return Gradients{reshape(b.grad(), b.x().shape())}; },
           .view = [](const Signature& s, const View& x,
                      std::size_t) { return reshaped(x, s.out().shape); },
+          .builtin = Builtin::reshape,
           .samples = {{{f32({3, 4, 5})}, {{"shape", Shape{12, 5}}}},
                       {{f32({6, 4, 3})}, {{"shape", Shape{4, 1, 6, 3}}}}}});
 }
@@ -96,6 +97,7 @@ void define_permute(OperatorTable& table) {
        .gradient =
            [](const Backward& b) { return Gradients{permute(b.grad(), inverse(b.dims()))}; },
        .view = [](const Signature& s, const View& x, std::size_t) { return permuted(x, s.dims()); },
+       .builtin = Builtin::permute,
        .samples = {{{f32({3, 4, 5})}, {{"dims", Shape{2, 0, 1}}}}}});
 }
 
@@ -119,6 +121,7 @@ void define_expand(OperatorTable& table) {
                        view.shape = s.out().shape;
                        return view;
                      },
+                 .builtin = Builtin::expand,
                  .samples = {{{f32({4, 1})}, {{"shape", Shape{3, 4, 5}}}}}});
 }
 
@@ -156,6 +159,7 @@ void define_slices(OperatorTable& table) {
            [](const Signature& s, const View& x, std::size_t) {
              return narrowed(x, s.dim(), s.get<Size>("start"), s.get<Size>("length"));
            },
+       .builtin = Builtin::narrow,
        .samples = {{{f32({3, 6})}, {{"dim", Size(1)}, {"start", Size(1)}, {"length", Size(3)}}}}});
   define(table, {.name = "aten::split",
                  .types =
@@ -187,6 +191,7 @@ void define_slices(OperatorTable& table) {
                        for (std::size_t i = 0; i < result; ++i) start = start + lengths[i];
                        return narrowed(x, s.dim(), start, lengths[result]);
                      },
+                 .builtin = Builtin::split,
                  .samples = {{{f32({3, 6})}, {{"dim", Size(1)}, {"lengths", Shape{1, 2, 3}}}}}});
 }
 
@@ -204,8 +209,9 @@ void define_views(OperatorTable& table) {
                        return Types{s.in(0)};
                      },
                  .factors = [](const Signature& s) { return s.parallel(s.out().shape); },
-                 .gradient = no_gradient,
+
                  .view = [](const Signature&, const View& x, std::size_t) { return x; },
+                 .stops_gradient = true,
                  .samples = {{{f32({3, 4})}}}});
 }
 
@@ -257,6 +263,12 @@ std::vector<Expr> split(Expr x, int dim, const Shape& lengths) {
 Expr unsqueeze(Expr x, int dim) {
   Shape shape = x.shape();
   shape.insert(shape.begin() + wrap_dim(dim, x.rank() + 1), 1);
+  return reshape(x, shape);
+}
+
+Expr with_rank(Expr x, int rank) {
+  Shape shape = x.shape();
+  shape.insert(shape.begin(), rank - x.rank(), 1);
   return reshape(x, shape);
 }
 

@@ -7,7 +7,7 @@
 namespace koila {
 
 bool Fuser::takes(const Node& node) {
-  return node.op->is_pointwise() || node.op->builtin == Operator::Builtin::reduce || merge_of(node);
+  return node.op->is_pointwise() || node.op->is(Builtin::reduce) || merge_of(node);
 }
 
 void Fuser::add(const Node& node) {
@@ -42,7 +42,7 @@ Fuser::Place Fuser::open(const Node& node, const std::vector<ValueId>& operands,
       return group;
     flush(group);
   }
-  return groups_.insert(groups_.end(), {MapProgram(shape, compute), node.source});
+  return groups_.insert(groups_.end(), {MapProgram(shape, compute), label(node)});
 }
 
 MapProgram::Register Fuser::load(Group& group, ValueId id) {

@@ -4,11 +4,10 @@
 
 #include "passes/lower/fuser.h"
 #include "passes/lower/reuse.h"
+#include "runtime/plan/unused_outputs.h"
 
 namespace koila {
 namespace {
-
-using Builtin = Operator::Builtin;
 
 class NodeLowering final : public Lowering {
  public:
@@ -28,11 +27,11 @@ class NodeLowering final : public Lowering {
   }
 
   void copy(const View& to, const View& from) override {
-    values_.copy(to, from, out().dtype, node().source);
+    values_.copy(to, from, out().dtype, label(node()));
   }
 
   void call(std::string op, std::vector<Argument> arguments, const Size& scratch) override {
-    values_.append(Call{std::move(op), std::move(arguments), {}, scratch, flops(), node().source});
+    values_.append(Call{std::move(op), std::move(arguments), {}, scratch, flops(), label(node())});
   }
 
   void call_returning(std::string op, std::vector<Argument> arguments,
@@ -43,7 +42,7 @@ class NodeLowering final : public Lowering {
       values_.set(id, results.back());
     }
     values_.append(
-        Call{std::move(op), std::move(arguments), results, scratch, flops(), node().source});
+        Call{std::move(op), std::move(arguments), results, scratch, flops(), label(node())});
   }
 
  private:
@@ -86,7 +85,7 @@ class ScheduleLowering {
                     const Type& type = graph_.type(leaf.value);
                     View view = whole_buffer(number, type.shape);
                     if (leaf.role == Role::gradient || leaf.role == Role::input_gradient) {
-                      values.fill(view, 0.0, type.dtype, leaf.name + " (gradient)");
+                      values.fill(view, 0.0, type.dtype, label(leaf.name, Phase::backward));
                     }
                     return view;
                   });
@@ -104,15 +103,15 @@ class ScheduleLowering {
     values.make_ready = [&](ValueId id) { fuser.flush(id); };
     for (const Node& node : values.graph().nodes) {
       if (joined.contains(&node)) continue;
-      if (node.op->is_free() || node.op->builtin == Builtin::empty) continue;
+      if (node.op->is_free() || node.op->is(Builtin::empty)) continue;
       if (Fuser::takes(node)) {
         fuser.add(node);
         continue;
       }
       fuser.flush_all();
-      if (node.op->builtin == Builtin::sweep) {
+      if (node.op->is(Builtin::sweep)) {
         lower_sweep(values, node, block);
-      } else if (node.op->builtin == Builtin::pause) {
+      } else if (node.op->is(Builtin::pause)) {
         block.emplace_back(Pause{});
         for (std::size_t i = 0; i < node.results.size(); ++i) {
           values.set(node.results[i],
@@ -135,6 +134,7 @@ class ScheduleLowering {
     const Signature signature(outer.graph(), node);
     Sweep sweep{schedule_.sweep_count++, signature.get<std::string>("index"),
                 signature.get<Size>("extent"), signature.get<std::string>("barrier")};
+    if (signature.flag("pipelined")) sweep.kind = Sweep::Kind::pipelined;
     Values inner(*node.body, sweep.body, temporaries_,
                  [&](std::size_t number, const std::optional<Order>& wish) {
                    return outer.view(node.operands[number], wish);
@@ -154,18 +154,24 @@ std::vector<Buffer> interface_of(const Graph& graph) {
   std::vector<Buffer> buffers;
   for (const Leaf& leaf : graph.leaves) {
     const Type& type = graph.type(leaf.value);
-    buffers.push_back({leaf.name, leaf.role, type.dtype, type.shape, leaf.aliases});
+    buffers.push_back({.name = leaf.name,
+                       .role = leaf.role,
+                       .dtype = type.dtype,
+                       .shape = type.shape,
+                       .aliases = leaf.aliases,
+                       .reached_by = leaf.reached_by});
   }
   for (const Node& node : graph.nodes) {
-    for (std::size_t i = 0; node.op->builtin == Builtin::pause && i < node.operands.size(); ++i) {
+    for (std::size_t i = 0; node.op->is(Builtin::pause) && i < node.operands.size(); ++i) {
       Buffer gradient = buffers[std::ranges::find(graph.leaves, node.operands[i], &Leaf::value) -
                                 graph.leaves.begin()];
       gradient.role = Role::output_gradient;
       buffers.push_back(std::move(gradient));
     }
-    if (node.op->builtin == Builtin::pause && node.results.size() > node.operands.size()) {
+    if (node.op->is(Builtin::pause) && node.results.size() > node.operands.size()) {
       const Type& flags = graph.type(node.results.back());
-      buffers.push_back({"$unused", Role::output_gradient, flags.dtype, flags.shape});
+      buffers.push_back(
+          {std::string(kUnusedOutputs), Role::output_gradient, flags.dtype, flags.shape});
     }
   }
   return buffers;

@@ -1,8 +1,8 @@
 #include "passes/lower/map_program.h"
 
 #include <algorithm>
-#include <cmath>
 
+#include "compiler/ir/operator.h"
 #include "runtime/cost/scratch.h"
 
 namespace koila {
@@ -48,11 +48,8 @@ MapProgram::Register MapProgram::input(const View& view) {
 }
 
 MapProgram::Register MapProgram::constant(const Scalar& value) {
-  const auto* real = std::get_if<double>(&value);
-  auto found = std::ranges::find_if(constants_, [&](const Scalar& other) {
-    return other == value &&
-           (real == nullptr || std::signbit(*real) == std::signbit(std::get<double>(other)));
-  });
+  auto found = std::ranges::find_if(
+      constants_, [&](const Scalar& other) { return same_literal(other, value); });
   if (found == constants_.end()) found = constants_.insert(found, value);
   return {Register::Kind::constant, static_cast<int>(found - constants_.begin())};
 }

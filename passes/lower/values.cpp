@@ -42,7 +42,7 @@ const Node* Values::producer(ValueId id) const {
 std::optional<Scalar> Values::literal(ValueId id) const {
   const Node* node = producer(id);
   while (node != nullptr && node->op->view) node = producer(node->operands[0]);
-  if (node == nullptr || node->op->builtin != Operator::Builtin::full) return std::nullopt;
+  if (node == nullptr || !node->op->is(Builtin::full)) return std::nullopt;
   return literal_of(*node);
 }
 
@@ -60,27 +60,27 @@ View Values::locate(ValueId id, const std::optional<Order>& wish) {
   const Type& type = graph_.type(id);
   const Signature signature(graph_, *node);
   if (const auto value = literal(id)) {
-    View one = temporaries_.add({type.dtype, {}}, {}, node->source);
-    fill(one, *value, type.dtype, node->source);
+    View one = temporaries_.add({type.dtype, {}}, {}, label(*node));
+    fill(one, *value, type.dtype, label(*node));
     one.shape = type.shape;
     one.strides.resize(type.shape.size());
     return one;
   }
-  if (node->op->builtin == Operator::Builtin::empty) {
-    View room = temporaries_.add(type, wish.value_or(row_major(type.shape.size())), node->source,
+  if (node->op->is(Builtin::empty)) {
+    View room = temporaries_.add(type, wish.value_or(row_major(type.shape.size())), label(*node),
                                  signature.get<std::string>("reason"));
     temporaries_.buffers.back().spilled = signature.get<bool>("spilled");
     return room;
   }
-  if (!node->op->view) fail(node->op->name, " at ", node->source, " is read before it runs");
+  if (!node->op->view) fail(node->op->name, " at ", label(*node), " is read before it runs");
 
   const ValueId operand = node->operands[0];
   const std::size_t result = std::ranges::find(node->results, id) - node->results.begin();
-  const bool same_order = node->op->name == "aten::narrow";
+  const bool same_order = node->op->is(Builtin::narrow);
   auto found = node->op->view(signature, view(operand, same_order ? wish : std::nullopt), result);
   if (!found)
     found = node->op->view(signature, dense(operand, row_major(signature.rank())), result);
-  if (!found) fail(node->op->name, " at ", node->source, " has no view of a row-major tensor");
+  if (!found) fail(node->op->name, " at ", label(*node), " has no view of a row-major tensor");
   return *found;
 }
 
@@ -89,7 +89,7 @@ View Values::dense(ValueId id, const Order& order) {
   if (is_dense(given, order)) return given;
   View copied = temporary(id, order);
   const Node* node = producer(id);
-  copy(copied, given, graph_.type(id).dtype, node != nullptr ? node->source : "");
+  copy(copied, given, graph_.type(id).dtype, node != nullptr ? label(*node) : "");
   return copied;
 }
 
@@ -97,19 +97,19 @@ View Values::temporary(ValueId id, const Order& order) {
   const Node* node = producer(id);
   return temporaries_.add(
       graph_.type(id), order,
-      node != nullptr ? node->source : graph_.leaves[leaf_numbers_[index(id)]].name);
+      node != nullptr ? label(*node) : graph_.leaves[leaf_numbers_[index(id)]].name);
 }
 
 std::optional<Order> Values::preferred(ValueId id) const {
   const Shape& shape = graph_.type(id).shape;
   for (const std::size_t position : readers_[index(id)]) {
     const Node& reader = graph_.nodes[position];
-    if (reader.op->name == "aten::reshape" &&
+    if (reader.op->is(Builtin::reshape) &&
         real_rank(graph_.type(reader.results[0]).shape) < real_rank(shape)) {
       return row_major(shape.size());
     }
     if (auto order =
-            reader.op->name == "aten::permute" ? preferred(reader.results[0]) : std::nullopt) {
+            reader.op->is(Builtin::permute) ? preferred(reader.results[0]) : std::nullopt) {
       const std::vector<int> dims = Signature(graph_, reader).dims();
       for (int& dim : *order) dim = dims[dim];
       return order;

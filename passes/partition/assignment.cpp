@@ -12,17 +12,11 @@
 namespace koila {
 namespace {
 
-constexpr std::string_view kGradient = " (gradient)";
 /// Between processes on CPUs, and between GPUs.
 constexpr double kHostLinkBytesPerSecond = 1e9;
 constexpr double kGpuLinkBytesPerSecond = 25e9;
 
-bool is_backward(const Node& node) { return node.source.ends_with(kGradient); }
-
-std::string_view unit_name(const Node& node) {
-  const std::string_view source = node.source;
-  return is_backward(node) ? source.substr(0, source.size() - kGradient.size()) : source;
-}
+bool is_backward(const Node& node) { return node.phase == Phase::backward; }
 
 bool has_one_home(Role role) { return role == Role::parameter || role == Role::state; }
 
@@ -54,8 +48,8 @@ class Units {
 
  private:
   void add(const Node& node) {
-    const auto [place, added] = numbers_.try_emplace(unit_name(node), all.size());
-    if (added) all.push_back({std::string(unit_name(node)), !is_backward(node)});
+    const auto [place, added] = numbers_.try_emplace(node.source, all.size());
+    if (added) all.push_back({node.source, !is_backward(node)});
     const std::size_t u = of_node.emplace_back(place->second);
     Unit& unit = all[u];
     if (unit.forward && is_backward(node)) return;
@@ -263,7 +257,7 @@ class Cutter {
 }  // namespace
 
 std::optional<int> Assignment::stage_of(const Node& node) const {
-  const auto found = units.find(unit_name(node));
+  const auto found = units.find(node.source);
   return found == units.end() ? std::nullopt : std::optional(found->second);
 }
 

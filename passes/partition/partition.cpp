@@ -32,7 +32,7 @@ class Homes {
   /// Call this for each node in turn. Views and literals are on no stage in particular.
   int place(const Node& node) {
     if (node.op->is_free()) return kEverywhere;
-    if (node.op->builtin == Operator::Builtin::empty) return of(node.results[0]) = kUnwritten;
+    if (node.op->is(Builtin::empty)) return of(node.results[0]) = kUnwritten;
     int stage = 0;
     for (const ValueId operand : node.operands) stage = std::max(stage, of(operand));
     stage = assignment_.stage_of(node).value_or(stage);
@@ -79,8 +79,8 @@ class BlockDivider {
     if (const auto found = own.values.find(id); found != own.values.end()) return found->second;
     if (const auto n = flow_.producer(id)) {
       const Node& node = flow_.node(*n);
-      if (!node.op->is_free() && node.op->builtin != Operator::Builtin::empty)
-        fail("stage ", stage, " reads ", node.source, " before it has arrived");
+      if (!node.op->is_free() && !node.op->is(Builtin::empty))
+        fail("stage ", stage, " reads ", label(node), " before it has arrived");
       run(stage, node);
       return own.values.at(id);
     }
@@ -90,13 +90,10 @@ class BlockDivider {
   }
 
   void run(int stage, const Node& node) {
-    std::vector<ValueId> operands;
-    operands.reserve(node.operands.size());
-    for (const ValueId operand : node.operands) operands.push_back(get(stage, operand).id);
     Side& own = side(stage);
-    const std::vector<ValueId> results = own.builder.clone(node, operands);
+    const auto results = own.builder.clone_with(node, [&](ValueId id) { return get(stage, id); });
     for (std::size_t i = 0; i < results.size(); ++i)
-      own.values.try_emplace(node.results[i], own.builder[results[i]]);
+      own.values.try_emplace(node.results[i], results[i]);
   }
 
   bool is_elsewhere(ValueId id, int stage) { return homes_.of(id) >= 0 && homes_.of(id) != stage; }
@@ -130,7 +127,8 @@ class BodyDivider {
  public:
   explicit BodyDivider(BlockDivider& block) : block_(block), flow_(block.flow()) {}
 
-  void run() {
+  /// True if anything passes between stages.
+  bool run() {
     for (const Node& node : flow_.graph().nodes) stages_.push_back(block_.homes().place(node));
     const std::vector<int> legs = find_legs();
     const int last = legs.empty() ? 0 : std::ranges::max(legs);
@@ -150,6 +148,7 @@ class BodyDivider {
       if (leg > 0) block_.transfer(needs);
       for (const NodeIndex n : nodes) block_.run(stages_[n], flow_.node(n));
     }
+    return last > 0;
   }
 
  private:
@@ -160,11 +159,10 @@ class BodyDivider {
     if (flow_.producer(flow_.root(id))) return flow_.root(id);
     std::optional<ValueId> slice;
     for (auto n = flow_.producer(id); n; n = flow_.producer(id)) {
-      const auto start = flow_.node(*n).attributes.find("start");
-      if (start != flow_.node(*n).attributes.end() &&
-          std::get<Size>(start->second).symbols().contains(start_symbol(0))) {
+      const Signature view(flow_.graph(), flow_.node(*n));
+      if (view.node().op->is(Builtin::narrow) &&
+          view.get<Size>("start").symbols().contains(start_symbol(0)))
         slice = id;
-      }
       id = flow_.node(*n).operands[0];
     }
     return slice;
@@ -215,7 +213,7 @@ void divide_sweep(BlockDivider& outer, const Node& sweep, const Assignment& assi
   homes.reserve(sweep.operands.size());
   for (const ValueId operand : sweep.operands) homes.push_back(outer.homes().of(operand));
   BlockDivider body(*sweep.body, assignment, homes);
-  BodyDivider(body).run();
+  const bool pipelined = BodyDivider(body).run();
   for (std::size_t i = 0; i < homes.size(); ++i) {
     if (homes[i] == kUnwritten)
       outer.homes().of(sweep.operands[i]) = body.homes().of(sweep.body->leaves[i].value);
@@ -230,6 +228,7 @@ void divide_sweep(BlockDivider& outer, const Node& sweep, const Assignment& assi
     Graph& graph = body.side(stage).graph;
     if (graph.nodes.empty()) continue;
     Node own = sweep;
+    own.attributes["pipelined"] = pipelined;
     own.body = std::make_shared<const Graph>(plan_body ? plan_body(std::move(graph)) : graph);
     own.operands.clear();
     for (const std::size_t i : body.side(stage).taken) own.operands.push_back(sweep.operands[i]);
@@ -265,7 +264,7 @@ Partition::Partition(const Graph& step, Assignment assignment)
   Homes homes(flow, assignment_, homes_);
   std::map<ValueId, std::set<int>> readers;
   for (const Node& node : step.nodes) {
-    if (node.op->builtin == Operator::Builtin::pause) {
+    if (node.op->is(Builtin::pause)) {
       fail("--stages needs the loss in the plan. Give --loss or --loss-model, or use --inference");
     }
     const int stage = homes.place(node);
@@ -290,10 +289,9 @@ std::vector<Graph> Partition::divide(const Graph& scheduled, const BodyPlanner& 
   BlockDivider block(scheduled, assignment_, homes_);
   for (std::size_t i = 0; i < holders_.size(); ++i) {
     for (const int stage : holders_[i]) {
-      Side& side = block.side(stage);
-      Leaf& leaf = side.graph.leaves.emplace_back(scheduled.leaves[i]);
-      leaf.value = side.graph.add_value(scheduled.type(leaf.value));
-      side.values[scheduled.leaves[i].value] = side.builder[leaf.value];
+      const Leaf& leaf = scheduled.leaves[i];
+      block.side(stage).values[leaf.value] =
+          block.side(stage).builder.leaf(leaf, scheduled.type(leaf.value));
     }
   }
   for (const Node& node : scheduled.nodes) {

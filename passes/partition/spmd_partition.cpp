@@ -25,31 +25,6 @@ const Leaf& leaf_of(const Graph& graph, ValueId id) {
   return *std::ranges::find(graph.leaves, id, &Leaf::value);
 }
 
-/// A rank has only its share of an input's gradient, and a view of the whole need not be a view of
-/// that. So contributions go to the leaf itself.
-Graph without_views_of_input_gradients(Graph graph) {
-  const Graph before = graph;
-  const Dataflow flow(before);
-  Builder builder(graph);
-  for (const Node& node : std::exchange(graph.nodes, {})) {
-    if (!merge_of(node) ||
-        leaf_of(before, flow.root(node.operands[0])).role != Role::input_gradient) {
-      graph.nodes.push_back(node);
-      continue;
-    }
-    builder.set_source(node.source);
-    ValueId target = node.operands[0];
-    Expr value = builder[node.operands[1]];
-    for (auto place = flow.producer(target); place; place = flow.producer(target)) {
-      const Node& view = flow.node(*place);
-      value = *view.op->gradient(Backward(builder, view, {value}))[0];
-      target = view.operands[0];
-    }
-    store(builder[target], value, Sink::sum);
-  }
-  return graph;
-}
-
 /// The part of an index that this rank has.
 struct Span {
   Size start;
@@ -132,7 +107,7 @@ class SpmdPartitioner {
       return std::nullopt;
     const Factor& factor = flow_.factors(n).factors[split->factor];
     const Operator& op = *flow_.node(n).op;
-    const bool merges = op.combiner || op.name == "koila::moments" || op.name == "aten::topk";
+    const bool merges = op.combiner || op.merge_ranks;
     return factor.window || (factor.kind == Factor::Kind::reduce && !merges) ? std::nullopt : split;
   }
 
@@ -166,30 +141,25 @@ class SpmdPartitioner {
 
   void add_leaf(Leaf leaf) {
     const ValueId id = leaf.value;
-    Type type = flow_.graph().type(id);
-    const auto cut = leaf_cuts_.find(id);
-    if (cut == leaf_cuts_.end()) {
-      leaf.value = graph_.add_value(type);
-      leaf.batch_axis.reset();
-      wholes_[id] = builder_[leaf.value];
+    const Type& type = flow_.graph().type(id);
+    if (const auto cut = leaf_cuts_.find(id); cut != leaf_cuts_.end()) {
+      pieces_[id].push_back(
+          {cut->second, builder_.leaf(leaf, {type.dtype, shape_of_share(id, cut->second)})});
     } else {
-      leaf.value = graph_.add_value({type.dtype, shape_of_share(id, cut->second)});
-      pieces_[id].push_back({cut->second, builder_[leaf.value]});
+      leaf.batch_axis.reset();
+      wholes_[id] = builder_.leaf(leaf, type);
     }
-    graph_.leaves.push_back(std::move(leaf));
   }
 
   /// All of a value, on every rank.
   Expr whole(ValueId id) {
     if (const auto found = wholes_.find(id); found != wholes_.end()) return found->second;
     const auto n = flow_.producer(id);
-    builder_.set_source(n ? flow_.node(*n).source : leaf_of(flow_.graph(), id).name);
+    builder_.set_source(n ? flow_.node(*n) : Node{.source = leaf_of(flow_.graph(), id).name});
     if (n && flow_.node(*n).op->is_free()) {
       run_whole(*n);
     } else if (n && partials_.contains(*n)) {
-      const std::vector<Expr> totals = merge(*n);
-      for (std::size_t i = 0; i < totals.size(); ++i)
-        wholes_[flow_.node(*n).results[i]] = totals[i];
+      set_wholes(*n, merge(*n));
     } else {
       wholes_[id] = gather(pieces_.at(id).front(), flow_.graph().type(id).shape);
     }
@@ -224,31 +194,26 @@ class SpmdPartitioner {
     return sliced;
   }
 
+  void set_wholes(NodeIndex n, const std::vector<Expr>& results) {
+    for (std::size_t i = 0; i < results.size(); ++i) wholes_[flow_.node(n).results[i]] = results[i];
+  }
+
   void run_whole(NodeIndex n) {
-    const Node& node = flow_.node(n);
-    std::vector<ValueId> operands;
-    operands.reserve(node.operands.size());
-    for (const ValueId operand : node.operands) operands.push_back(whole(operand).id);
-    const std::vector<ValueId> results = builder_.clone(node, operands);
-    for (std::size_t i = 0; i < results.size(); ++i)
-      wholes_[node.results[i]] = builder_[results[i]];
+    set_wholes(n, builder_.clone_with(flow_.node(n), [&](ValueId id) { return whole(id); }));
   }
 
   void run_share(NodeIndex n, const Split& split) {
-    Node node = flow_.node(n);
+    const Node& node = flow_.node(n);
     const Factors& factors = flow_.factors(n);
-    std::vector<ValueId> operands;
-    std::vector<Type> types;
-    for (std::size_t i = 0; i < node.operands.size(); ++i) {
+    std::vector<ValueId> operands = node.operands;
+    for (std::size_t i = 0; i < operands.size(); ++i) {
       const auto cut = cut_by(factors, factors.operands[i], split);
-      operands.push_back((cut ? piece(node.operands[i], *cut) : whole(node.operands[i])).id);
-      types.push_back(graph_.type(operands.back()));
+      operands[i] = (cut ? piece(operands[i], *cut) : whole(operands[i])).id;
     }
+    const Signature all(flow_.graph(), node);
     const auto first = cut_by(factors, factors.results[0], split);
-    if (first && node.attributes.contains("shape"))
-      node.attributes["shape"] = shape_of_share(node.results[0], *first);
-    if (node.op->adapt) node.op->adapt({flow_.graph(), flow_.node(n)}, types, node.attributes);
-    const std::vector<ValueId> results = builder_.clone(node, operands);
+    const Shape shape = first ? shape_of_share(node.results[0], *first) : all.out().shape;
+    const auto results = builder_.clone(for_chunk(all, graph_, operands, shape), operands);
     for (std::size_t i = 0; i < results.size(); ++i) {
       if (const auto cut = cut_by(factors, factors.results[i], split)) {
         pieces_[node.results[i]].push_back({*cut, builder_[results[i]]});
@@ -258,11 +223,6 @@ class SpmdPartitioner {
     }
   }
 
-  Expr is_positive(const Size& size) {
-    const Expr number = full(builder_, {}, DType::i64, size);
-    return lt(scalar_like(number, Size(0)), number);
-  }
-
   /// A reduction over the whole batch, from each rank's own.
   std::vector<Expr> merge(NodeIndex n) {
     const Node& node = flow_.node(n);
@@ -270,38 +230,16 @@ class SpmdPartitioner {
     const Part& part = splitting_.splits[n]->part;
     const Span span = *span_of(part.extent);
     if (node.op->combiner == Sink::sum) return {collectives_.sum(parts[0])};
-    if (node.op->name == "aten::topk") return merge_best(node, parts, span.start * part.inner);
-    if (!node.op->combiner) return merge_moments(parts, span.length, part.extent);
+    if (node.op->merge_ranks) {
+      return node.op->merge_ranks(
+          {flow_.graph(), node},
+          {&collectives_, parts, span.start * part.inner, span.length, part.extent});
+    }
     // A backend's own maximum may drop a NaN, and on some ranks only.
     const bool largest = node.op->combiner == Sink::max;
     const Expr own = narrow(unsqueeze(parts[0], 0), 0, 0, min(span.length, 1));
     const Expr all = collectives_.gather(own, 0, ranks_symbol(), largest ? -HUGE_VAL : HUGE_VAL);
     return {squeeze(largest ? amax(all, {0}) : amin(all, {0}), 0)};
-  }
-
-  /// In two rounds, since squares that are taken around zero lose a small variance.
-  std::vector<Expr> merge_moments(const std::vector<Expr>& parts, const Size& own,
-                                  const Size& all) {
-    const Expr weight = scalar_like(parts[0], own) / scalar_like(parts[0], all);
-    const auto average = [&](Expr x) {
-      return collectives_.sum(where(is_positive(own), x * weight, scalar_like(x, 0.0)));
-    };
-    const Expr mean = average(parts[0]);
-    const Expr away = parts[0] - mean;
-    return {mean, average(parts[1] + away * away)};
-  }
-
-  /// The best of every rank's best. The filling comes last, so it loses each tie.
-  std::vector<Expr> merge_best(const Node& node, const std::vector<Expr>& parts,
-                               const Size& start) {
-    const Signature signature(flow_.graph(), node);
-    const int dim = signature.dim();
-    const Size count = signature.get<Size>("k") * ranks_symbol();
-    const double worst = signature.get<bool>("largest") ? -HUGE_VAL : std::nan("");
-    const Expr values = collectives_.gather(parts[0], dim, count, worst);
-    const Expr places = collectives_.gather(parts[1] + scalar_like(parts[1], start), dim, count);
-    const std::vector<ValueId> best = builder_.clone(node, {values.id});
-    return {builder_[best[0]], koila::gather(places, dim, builder_[best[1]])};
   }
 
   void add_store(const Node& node, Sink sink) {
@@ -320,17 +258,17 @@ class SpmdPartitioner {
     } else {
       // Every rank has all of this contribution, and their sum must count it once.
       stored = whole(value);
-      builder_.set_source(node.source);
-      stored = where(is_positive(rank_symbol()), scalar_like(stored, 0.0), stored);
+      builder_.set_source(node);
+      stored = where(is_positive(builder_, rank_symbol()), scalar_like(stored, 0.0), stored);
     }
     const Expr into = cut != leaf_cuts_.end() ? piece(target, cut->second) : whole(target);
-    builder_.set_source(node.source);
+    builder_.set_source(node);
     store(into, stored, sink);
   }
 
   void add_node(NodeIndex n) {
     const Node& node = flow_.node(n);
-    if (node.op->builtin == Operator::Builtin::pause) {
+    if (node.op->is(Builtin::pause)) {
       fail("--ranks needs the loss in the plan. Give --loss or --loss-model, or use --inference");
     }
     if (const auto sink = merge_of(node)) {
@@ -373,9 +311,6 @@ class SpmdPartitioner {
 
 }  // namespace
 
-Graph spmd_partition(Graph graph, int ranks) {
-  const Graph source = without_views_of_input_gradients(std::move(graph));
-  return SpmdPartitioner(source, ranks).run();
-}
+Graph spmd_partition(const Graph& graph, int ranks) { return SpmdPartitioner(graph, ranks).run(); }
 
 }  // namespace koila

@@ -10,6 +10,7 @@ namespace koila {
 /// merged across them, and a value that is needed whole is gathered. Gradients stay partial until
 /// the end of the step. Inputs with a batch axis, their gradients and outputs with such an axis
 /// become shares; every other result is whole on every rank. `ranks` only sets the hints.
-Graph spmd_partition(Graph graph, int ranks);
+/// Stores must name an input's gradient itself, and no view of it.
+Graph spmd_partition(const Graph& graph, int ranks);
 
 }  // namespace koila

@@ -40,8 +40,8 @@ class Scope {
     auto& made = free_[{n, operands}];
     auto found = std::ranges::find(made, shape, &Made::shape);
     if (found == made.end()) {
-      Node node = flow_.node(n);
-      if (shape && node.attributes.contains("shape")) node.attributes["shape"] = *shape;
+      const Node node = shape ? for_chunk({flow_.graph(), flow_.node(n)}, graph_, operands, *shape)
+                              : flow_.node(n);
       found = made.insert(made.end(), {shape, builder_.clone(node, operands)});
     }
     const auto& results = flow_.node(n).results;
@@ -68,7 +68,7 @@ std::vector<ValueId> clone_or_decompose(Builder& builder, Node node,
   std::vector<Expr> values;
   values.reserve(node.operands.size());
   for (const ValueId operand : node.operands) values.push_back(builder[operand]);
-  builder.set_source(node.source);
+  builder.set_source(node);
   return {node.op->decompose(Signature(builder.graph(), node), builder, values).id};
 }
 
@@ -200,22 +200,18 @@ class SweepEmitter {
                                  const std::vector<Expr>& operands) {
     const Signature signature(flow_.graph(), flow_.node(n));
     const Halo own = halos_[n];
-    Node node = flow_.node(n);
     if (const Factor* factor = window_factor(flow_, residency_.splitting(), n)) {
-      return node.op->tile(signature, {factor->window.value(), slicer_.start(split.part, own),
-                                       slicer_.length(split.part, own), operands});
+      return signature.node().op->tile(signature,
+                                       {factor->window.value(), slicer_.start(split.part, own),
+                                        slicer_.length(split.part, own), operands});
     }
-    std::vector<ValueId> ids;
-    std::vector<Type> types;
-    for (const Expr operand : operands) {
-      ids.push_back(operand.id);
-      types.push_back(operand.type());
-    }
-    if (node.attributes.contains("shape")) {
-      node.attributes["shape"] = slicer_.shape(
-          signature.out().shape, cut_of(flow_, residency_.splitting(), node.results[0]), own);
-    }
-    if (node.op->adapt) node.op->adapt(signature, types, node.attributes);
+    std::vector<ValueId> ids(operands.size());
+    std::ranges::transform(operands, ids.begin(), &Expr::id);
+    Shape shape;
+    if (const auto& made = signature.node().results; !made.empty())
+      shape =
+          slicer_.shape(signature.out().shape, cut_of(flow_, residency_.splitting(), made[0]), own);
+    const Node node = for_chunk(signature, body_.builder().graph(), ids, shape);
     std::vector<Expr> results;
     for (const ValueId result : node.op->indivisible
                                     ? body_.builder().clone(node, ids)
@@ -226,8 +222,8 @@ class SweepEmitter {
 
   void emit_node(NodeIndex n, const Split& split) {
     const Node& source = flow_.node(n);
-    body_.builder().set_source(source.source);
-    outer_.set_source(source.source);
+    body_.builder().set_source(source);
+    outer_.set_source(source);
     std::vector<Expr> operands;
     operands.reserve(source.operands.size());
     for (std::size_t i = 0; i < source.operands.size(); ++i)
@@ -311,12 +307,8 @@ Graph emit(const Residency& residency, int depth, std::int64_t chunk,
   const Graph& source = flow.graph();
   Wholes wholes(source.types.size());
   Graph head{.hints = source.hints, .guards = source.guards};
-  for (Leaf leaf : source.leaves) {
-    const ValueId copy = head.add_value(source.type(leaf.value));
-    wholes[index(leaf.value)] = copy;
-    leaf.value = copy;
-    head.leaves.push_back(std::move(leaf));
-  }
+  for (const Leaf& leaf : source.leaves)
+    wholes[index(leaf.value)] = Builder(head).leaf(leaf, source.type(leaf.value)).id;
   Scope scope(flow, std::move(head),
               [&](ValueId root) { return scope.builder()[wholes[index(root)]]; });
 

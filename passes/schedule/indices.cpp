@@ -152,7 +152,7 @@ std::vector<Splitting> along_largest_values(const Dataflow& flow, int depth) {
         return own && own->dim == dim && own->part.outer == cut.part.outer;
       };
       if (flow.hint(cut.part.extent) < 2 || std::ranges::any_of(splittings, gives)) continue;
-      const std::string& source = flow.node(flow.producer(value).value_or(0)).source;
+      const std::string source = label(flow.node(flow.producer(value).value_or(0)));
       const std::string name =
           cut.part.extent.symbol() ? cut.part.extent.text() : concat("axis ", dim, " of ", source);
       if (Splitting splitting = propagate_in_steps(flow, {value, cut, name}); gives(splitting)) {

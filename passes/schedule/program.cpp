@@ -131,16 +131,26 @@ class Search {
 
   /// Planning bodies in turn usually goes lowest, but it counts on bodies that can shrink. Spilling
   /// stages copies of what a call names, so the floor is sometimes lower without it.
-  std::optional<Candidate> find_floor(std::int64_t to_beat) {
+  [[nodiscard]] std::vector<Strategy> floor_strategies() const {
     const std::int64_t negligible = (given_ + results_) / kFloorPrecision;
-    Strategy strategy = base_;
-    strategy.room = results_ + negligible;
+    Strategy recompute = base_;
+    recompute.room = results_ + negligible;
+    recompute.spill = false;
+    Strategy plan_bodies = recompute;
+    plan_bodies.body_limit = negligible;
+    Strategy no_sweep = recompute;
+    no_sweep.one_chunk = true;
+
+    std::vector<Strategy> all{plan_bodies, recompute};
+    if (single_) all.push_back(no_sweep);
+    for (std::size_t i = 0, count = all.size(); base_.spill && i < count; ++i)
+      all.emplace_back(Strategy(all[i])).spill = true;
+    return all;
+  }
+
+  std::optional<Candidate> find_floor(std::int64_t to_beat) {
     std::optional<Candidate> best;
-    for (int i = 0; i < (base_.spill ? 6 : 3); ++i) {
-      strategy.body_limit = i % 3 == 0 ? negligible : INT64_MAX;
-      strategy.one_chunk = i % 3 == 2;
-      strategy.spill = i >= 3;
-      if (strategy.one_chunk && !single_) continue;
+    for (const Strategy& strategy : floor_strategies()) {
       const Scheduled scheduled = schedule(graph_, strategy);
       if (scheduled.keeps_all || given_ + scheduled.peak >= to_beat) continue;
       Candidate floor = evaluate(scheduled, 0);

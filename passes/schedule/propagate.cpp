@@ -145,9 +145,7 @@ class Propagation {
       read.unit = halo_unit(flow_, result_, n, i);
       result_.has_halos = result_.has_halos || read.halo != Halo{};
     }
-    const bool after_stores =
-        node.op->builtin == Operator::Builtin::pause || node.attributes.contains("after_stores");
-    for (NodeIndex before = 0; before < n && after_stores; ++before) {
+    for (NodeIndex before = 0; before < n && node.op->after_writes; ++before) {
       if (flow_.node(before).op->writes > 0) reads.push_back({before, {}, !result_.splits[before]});
     }
     return reads;

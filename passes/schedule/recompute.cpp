@@ -226,9 +226,7 @@ std::vector<Run> cheap_chain(const Residency& residency, NodeIndex n, std::size_
   return {};
 }
 
-bool fuses(const Node& node) {
-  return node.op->is_pointwise() || node.op->builtin == Operator::Builtin::reduce;
-}
+bool fuses(const Node& node) { return node.op->is_pointwise() || node.op->is(Builtin::reduce); }
 
 /// True if pointwise nodes in these two regions cannot share a loop.
 bool has_kernel_between(const Residency& residency, std::size_t first, std::size_t last) {

@@ -102,23 +102,23 @@ std::vector<NodeIndex> components_of(const Splitting& splitting, const Slots& sl
   return parent;
 }
 
-std::string label(const Node& node) { return node.source.empty() ? node.op->name : node.source; }
+std::string title_of(const Node& node) { return label(node).empty() ? node.op->name : label(node); }
 
 std::string describe(const Dataflow& flow, const Splitting& splitting, NodeIndex reader,
                      const Read& read) {
   const std::string& index = splitting.seed_names[splitting.seeds[read.producer]];
   const Node& producer = flow.node(read.producer);
   if (read.waits) {
-    return concat(label(flow.node(reader)), " reads neighbours along ", index,
+    return concat(title_of(flow.node(reader)), " reads neighbours along ", index,
                   ", and waits so that halos stay narrow");
   }
   if (read.value && !cut_of(flow, splitting, *read.value)) {
     const std::string& op = producer.op->name;
-    return concat(label(producer), " needs its ", op.substr(op.rfind(':') + 1),
+    return concat(title_of(producer), " needs its ", op.substr(op.rfind(':') + 1),
                   " over the whole of ", index);
   }
-  return concat(label(flow.node(reader)), " cannot take ", label(producer), " in chunks of ", index,
-                ": it ", flow.node(reader).op->whole);
+  return concat(title_of(flow.node(reader)), " cannot take ", title_of(producer), " in chunks of ",
+                index, ": it ", flow.node(reader).op->whole);
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 
 #include "compiler/ir/operator.h"
 #include "passes/schedule/halos.h"
-#include "passes/transform/pin.h"
 #include "runtime/plan/role.h"
 
 namespace koila {
@@ -63,8 +62,7 @@ Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vect
         partial_[index(result)] = extent && !cut_of(flow, splitting, result);
       }
       const Node& node = flow.node(n);
-      repeatable_[n] =
-          !node.op->has_effect() && !is_pinned(node) && !partial_[index(node.results[0])];
+      repeatable_[n] = !node.op->has_effect() && !node.pinned && !partial_[index(node.results[0])];
       for (const Read& read : splitting.reads[n]) {
         if (read.value) readers_[index(*read.value)].push_back({n, read.local});
       }

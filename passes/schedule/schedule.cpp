@@ -96,9 +96,9 @@ Scheduled schedule(const Graph& graph, const Strategy& strategy) {
     return plan_body(graph, strategy, 0);
   const Splitting splitting = seeds.empty() ? propagate(flow, {}) : propagate_batch(flow);
   for (const Node& node : graph.nodes) {
-    if (seeds.empty() || node.op->name != "koila::chunk_mean") continue;
+    if (seeds.empty() || !node.op->per_chunk) continue;
     if (const auto cut = cut_of(flow, splitting, node.results[0]); !cut || cut->dim != 0) {
-      fail("--batchnorm ghost: the samples at ", node.source, " cannot be taken in chunks");
+      fail("--batchnorm ghost: the samples at ", label(node), " cannot be taken in chunks");
     }
   }
   Scheduled result = plan_block(flow, splitting, strategy, 0);

@@ -58,9 +58,7 @@ ValueId adopt_leaf(Builder& builder, Leaf leaf, const Type& type) {
       fail("--loss-model: the model already has a weight '", leaf.name, "'");
     return shared->value;
   }
-  leaf.value = graph.add_value(type);
-  graph.leaves.push_back(std::move(leaf));
-  return graph.leaves.back().value;
+  return builder.leaf(std::move(leaf), type).id;
 }
 
 }  // namespace
@@ -101,12 +99,10 @@ Graph attach_loss(Graph model, const Graph& loss) {
   const auto first_stream = std::ssize(model.types);
   for (Node node : loss.nodes) {
     for (ValueId& operand : node.operands) operand = values[index(operand)];
-    for (auto& [name, attribute] : node.attributes) {
-      if (auto* shape = std::get_if<Shape>(&attribute)) *shape = renamed(*shape, renaming);
-      // Random streams are numbered within a file, and the two files must not share one.
-      if (auto* size = std::get_if<Size>(&attribute))
-        *size = name == "stream" ? *size + first_stream : renamed(*size, renaming);
-    }
+    for_each_size(node.attributes, [&](Size& size) { size = renamed(size, renaming); });
+    // Random streams are numbered within a file, and the two files must not share one.
+    if (node.op->random)
+      node.attributes["stream"] = Signature(loss, node).get<Size>("stream") + first_stream;
     const std::vector<ValueId> results = builder.clone(node, node.operands);
     for (std::size_t i = 0; i < results.size(); ++i) values[index(node.results[i])] = results[i];
   }

@@ -53,17 +53,17 @@ class Reader {
 
   /// True for the views that `through` can put on a part of a mask.
   bool is_plain_view(const Node& node) {
-    const std::string& op = node.op->name;
-    return op == "aten::expand" || op == "aten::narrow" ||
-           (op == "aten::reshape" && keeps_matrices(r_, node));
+    const Builtin op = node.op->builtin;
+    return op == Builtin::expand || op == Builtin::narrow ||
+           (op == Builtin::reshape && keeps_matrices(r_, node));
   }
 
   Expr through(const Node& view, Expr part) {
     const Expr whole = r_.operand(view, 0);
-    if (view.op->name == "aten::reshape")
+    if (view.op->is(Builtin::reshape))
       return regroup_leading(part, leading(whole), leading(r_.result(view)));
-    if (view.op->name == "aten::expand") return part;
-    const Signature signature(r_.builder().graph(), view);
+    if (view.op->is(Builtin::expand)) return part;
+    const Signature signature = r_.signature(view);
     const int dim = signature.dim() - whole.rank();
     if (size_from_end(part, dim) == 1) return part;
     return narrow(part, dim, signature.get<Size>("start"), signature.get<Size>("length"));
@@ -102,7 +102,7 @@ class Reader {
 
   /// a + margin <= b
   std::optional<Masks> at_most(Expr a, Expr b, double margin) {
-    const auto distance = a.dtype() == DType::i64 ? r_.made_by(a, "aten::abs") : std::nullopt;
+    const auto distance = a.dtype() == DType::i64 ? r_.made_by(a, Opcode::abs) : std::nullopt;
     const auto left = terms_of(distance ? r_.operand(*distance, 0) : a);
     const auto right = terms_of(b);
     if (!left || !right) return std::nullopt;
@@ -133,7 +133,7 @@ class Reader {
     const Expr a = r_.operand(*node, 0);
     if (is_plain_view(*node)) return through(*node, holding(a, wanted));
     const bool boolean = x.dtype() == DType::boolean;
-    if (node->op->builtin == Operator::Builtin::cast && (boolean || a.dtype() == DType::boolean))
+    if (node->op->is(Builtin::cast) && (boolean || a.dtype() == DType::boolean))
       return holding(a, wanted);
     const auto opcode = node->op->opcode;
     if (opcode == Opcode::logical_not) return holding(a, !wanted);
@@ -160,7 +160,7 @@ class Reader {
     if (!node || node->operands.empty()) return std::nullopt;
     const Expr a = r_.operand(*node, 0);
     if (is_plain_view(*node)) return through(*node, adding(a));
-    if (node->op->builtin == Operator::Builtin::cast && !is_integer(a)) return adding(a);
+    if (node->op->is(Builtin::cast) && !is_integer(a)) return adding(a);
     const auto both = [&](Masks first, Expr second) {
       first.append(adding(second));
       return first;

@@ -37,8 +37,8 @@ class Borders {
   [[nodiscard]] bool empty() const { return axes_.empty(); }
 
   Better operator()(Rewriter& r, const Node& node) const {
-    if (node.op->name == "aten::narrow") return crop(r, node);
-    return node.op->name == "aten::cat" ? padding(r, node) : std::nullopt;
+    if (node.op->is(Builtin::narrow)) return crop(r, node);
+    return node.op->is(Builtin::cat) ? padding(r, node) : std::nullopt;
   }
 
  private:
@@ -58,12 +58,12 @@ class Borders {
   }
 
   Better crop(Rewriter& r, const Node& node) const {
-    const Signature s(r.builder().graph(), node);
+    const Signature s = r.signature(node);
     return as_slide(r.operand(node, 0), r.result(node), s.dim(), s.get<Size>("start"), 0);
   }
 
   Better padding(Rewriter& r, const Node& node) const {
-    const int dim = Signature(r.builder().graph(), node).dim();
+    const int dim = r.signature(node).dim();
     Better inside;
     std::optional<double> border;
     Size before;

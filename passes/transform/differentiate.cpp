@@ -103,12 +103,13 @@ class Differentiator {
       Gradients known;
       for (const ValueId result : node.results) known.push_back(gradients_[index(result)]);
       if (std::ranges::none_of(known, &std::optional<Expr>::has_value)) continue;
+      if (node.op->stops_gradient) continue;
       if (!node.op->gradient) fail(node.op->name, " at ", node.source, " has no gradient");
       // The gradients of a node's results join in its rule.
       OutputSet from;
       for (const ValueId result : node.results) include(from, reach_[index(result)]);
       for (const ValueId result : node.results) reach_[index(result)] = from;
-      builder_.set_source(node.source + " (gradient)");
+      builder_.set_source(node.source, Phase::backward);
       const Gradients made = node.op->gradient(Backward(builder_, node, std::move(known)));
       for (std::size_t i = 0; i < std::min(made.size(), node.operands.size()); ++i) {
         if (const auto& gradient = made[i]) contribute(node.operands[i], *gradient, from);
@@ -128,10 +129,10 @@ class Differentiator {
       }
       Type type = graph_.type(variable);
       if (parameter) type.dtype = accumulator_type(type.dtype);
-      builder_.set_source(leaf.name + " (gradient)");
+      builder_.set_source(leaf.name, Phase::backward);
       const Expr total =
           builder_.leaf(parameter ? Role::gradient : Role::input_gradient, leaf.name, type);
-      reached_by(graph_.leaves.back()) =
+      graph_.leaves.back().reached_by =
           gradient ? names_of(reach_[index(variable)]) : std::vector{std::string(kNoOutput)};
       if (gradient) store(total, *gradient, Sink::sum);
     }
@@ -167,8 +168,7 @@ class Differentiator {
   void pause(const std::vector<Expr>& leaves, const std::vector<ValueId>& values) {
     builder_.set_source("the caller's loss");
     const bool several = leaves.size() > 1;
-    const std::vector<Expr> given = builder_.nodes(
-        "koila::pause", leaves, several ? Attributes{{"tells_unused", true}} : Attributes{});
+    const std::vector<Expr> given = builder_.nodes("koila::pause", leaves);
     if (several) mask_.emplace(given.back());
     for (std::size_t i = 0; i < values.size(); ++i) {
       if (several) {

@@ -30,11 +30,11 @@ struct Scores {
 };
 
 bool is_floating_cast(Rewriter& r, const Node& node) {
-  return node.op->builtin == Operator::Builtin::cast && is_floating(r.operand(node, 0).dtype());
+  return node.op->is(Builtin::cast) && is_floating(r.operand(node, 0).dtype());
 }
 
 bool is_regrouping(Rewriter& r, const Node& node) {
-  return node.op->name == "aten::reshape" && keeps_matrices(r, node);
+  return node.op->is(Builtin::reshape) && keeps_matrices(r, node);
 }
 
 /// The other operand and the number, if the node multiplies or divides by a positive number.
@@ -82,7 +82,7 @@ std::optional<Scores> filled(Rewriter& r, Scores scores, Expr condition, bool wa
 std::optional<Scores> scores_of(Rewriter& r, Expr x, int depth = 0) {
   const auto node = depth < kLongestChain && r.has_one_reader(x) ? r.producer(x) : std::nullopt;
   if (!node) return std::nullopt;
-  if (node->op->name == "aten::matmul") {
+  if (node->op->is(Builtin::matmul)) {
     Scores scores{r.operand(*node, 0), r.operand(*node, 1), leading(x), leading(x)};
     if (node->operands.size() == 3) scores.masks = masks_adding(r, r.operand(*node, 2));
     return scores;
@@ -126,8 +126,7 @@ std::optional<Node> softmax_of(Rewriter& r, Expr x) {
   if (!node) return std::nullopt;
   if (is_floating_cast(r, *node) || is_regrouping(r, *node))
     return softmax_of(r, r.operand(*node, 0));
-  const bool over_keys = node->op->name == "aten::softmax" &&
-                         Signature(r.builder().graph(), *node).dim() == x.rank() - 1;
+  const bool over_keys = node->op->is(Builtin::softmax) && r.signature(*node).dim() == x.rank() - 1;
   return over_keys ? node : std::nullopt;
 }
 
@@ -139,8 +138,8 @@ struct Heads {
 };
 
 bool is_transpose(Rewriter& r, const Node& node) {
-  if (node.op->name != "aten::permute") return false;
-  Dims dims = Signature(r.builder().graph(), node).dims();
+  if (!node.op->is(Builtin::permute)) return false;
+  Dims dims = r.signature(node).dims();
   if (dims.size() >= 2) std::swap(dims.back(), dims[dims.size() - 2]);
   return std::ranges::is_sorted(dims);
 }
@@ -170,7 +169,7 @@ Heads heads_of(Rewriter& r, Expr operand, Shape batch, Strippable strip) {
     }
     heads.x = r.operand(*node, 0);
   }
-  const auto repeat = strip.repeats ? r.made_by(heads.x, "aten::expand") : std::nullopt;
+  const auto repeat = strip.repeats ? r.made_by(heads.x, Builtin::expand) : std::nullopt;
   if (repeat && heads.x.rank() >= 3 && batch.size() >= 2) {
     Shape single = heads.x.shape();
     const Size group = std::exchange(single[single.size() - 3], 1);
@@ -265,7 +264,7 @@ Expr broadcast_to(Expr x, Shape batch) {
 }
 
 std::optional<Expr> fuse(Rewriter& r, const Node& node) {
-  if (node.op->name != "aten::matmul") return std::nullopt;
+  if (!node.op->is(Builtin::matmul)) return std::nullopt;
   const Expr result = r.result(node);
   const Expr weights = r.operand(node, 0);
   const Expr values = r.operand(node, 1);
@@ -297,7 +296,7 @@ std::optional<Expr> fuse(Rewriter& r, const Node& node) {
                   .key = frame(cast(key.x, dtype), false),
                   .value = frame(cast(value.x, dtype), false),
                   .scale = scores->scale * query.scale * key.scale,
-                  .zero_masked = Signature(r.builder().graph(), *softmax).get<bool>("zero_masked")};
+                  .zero_masked = r.signature(*softmax).get<bool>("zero_masked")};
   if (!add_masks(fused, *scores, frame)) return std::nullopt;
   const Expr mixed = cast(reshape(attention(fused), result.shape()), result.dtype());
   return node.operands.size() == 3 ? mixed + r.operand(node, 2) : mixed;

@@ -4,20 +4,16 @@
 
 #include "compiler/ir/operator.h"
 #include "compiler/ops/math.h"
-#include "compiler/ops/opaque.h"
 
 namespace koila {
 namespace {
 
 /// It adds up products of its operands' elements. An opaque gradient may also divide by them.
-bool is_sum(const Operator& op) {
-  return op.combiner == Sink::sum && !op.name.starts_with(kOpaque);
-}
+bool is_sum(const Operator& op) { return op.combiner == Sink::sum && !op.is(Builtin::opaque); }
 
 /// What `split_accumulation` looks through, on its way from a store to the sums.
 bool only_moves_or_adds(const Operator& op) {
-  return op.view || op.builtin == Operator::Builtin::cast || op.opcode == Opcode::add ||
-         op.name == "aten::cat";
+  return op.view || op.is(Builtin::cast) || op.opcode == Opcode::add || op.is(Builtin::cat);
 }
 
 }  // namespace
@@ -29,17 +25,18 @@ Expr GradientMask::apply(Expr gradient, const OutputSet& from) {
 Expr GradientMask::apply_before_sums(Expr gradient, const OutputSet& from) {
   const std::pair key(gradient.id, none_used(from).id);
   if (const auto known = masked_.find(key); known != masked_.end()) return known->second;
-  const std::optional<Node> node = producer(gradient);
-  if (!node || node->results.size() > 1 || !(is_sum(*node->op) || only_moves_or_adds(*node->op)))
+  Builder& builder = *gradient.builder;
+  const Node* made = builder.producer(gradient.id);
+  if (made == nullptr || made->results.size() > 1 ||
+      !(is_sum(*made->op) || only_moves_or_adds(*made->op)))
     return masked_[key] = apply(gradient, from);
 
-  Builder& builder = *gradient.builder;
-  std::vector<ValueId> operands = node->operands;
-  for (ValueId& id : operands) {
-    if (!is_floating(builder[id].dtype())) continue;
-    id = (is_sum(*node->op) ? apply(builder[id], from) : apply_before_sums(builder[id], from)).id;
-  }
-  return masked_[key] = builder[builder.clone(*node, operands)[0]];
+  const Node node = *made;
+  return masked_[key] = builder.clone_with(node, [&](ValueId id) {
+    const Expr x = builder[id];
+    if (!is_floating(x.dtype())) return x;
+    return is_sum(*node.op) ? apply(x, from) : apply_before_sums(x, from);
+  })[0];
 }
 
 Expr GradientMask::none_used(const OutputSet& outputs) {
@@ -53,15 +50,6 @@ Expr GradientMask::none_used(const OutputSet& outputs) {
     known->second = pointwise("logical_and", {known->second, reshape(run, {})});
   }
   return known->second;
-}
-
-std::optional<Node> GradientMask::producer(Expr x) {
-  const std::vector<Node>& nodes = x.builder->graph().nodes;
-  for (; indexed_ < nodes.size(); ++indexed_) {
-    for (const ValueId result : nodes[indexed_].results) producers_[result] = indexed_;
-  }
-  const auto found = producers_.find(x.id);
-  return found == producers_.end() ? std::nullopt : std::optional(nodes[found->second]);
 }
 
 }  // namespace koila

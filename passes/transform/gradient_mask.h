@@ -25,13 +25,10 @@ class GradientMask {
 
  private:
   Expr none_used(const OutputSet& outputs);
-  std::optional<Node> producer(Expr x);
 
   Expr unused_;
   std::map<OutputSet, Expr> conditions_;
   std::map<std::pair<ValueId, ValueId>, Expr> masked_;  // by the gradient and the condition
-  std::map<ValueId, std::size_t> producers_;
-  std::size_t indexed_ = 0;  // how many nodes producers_ covers
 };
 
 }  // namespace koila

@@ -22,8 +22,8 @@ struct ScaledProduct {
 /// Opens products at most `depth` deep, and never opens `atom`.
 void collect(Rewriter& r, Expr x, Better atom, int depth, ScaledProduct& product) {
   const bool opens = depth > 0 && !(atom && atom->id == x.id);
-  const auto times = opens ? r.made_by(x, "aten::mul") : std::nullopt;
-  const auto over = opens ? r.made_by(x, "aten::div") : std::nullopt;
+  const auto times = opens ? r.made_by(x, Opcode::mul) : std::nullopt;
+  const auto over = opens ? r.made_by(x, Opcode::div) : std::nullopt;
   const auto divisor = over ? r.number(r.operand(*over, 1)) : std::nullopt;
   if (const auto number = r.number(x)) {
     product.coefficient *= *number;
@@ -50,8 +50,8 @@ bool near(double a, double b, Expr x) {
 }
 
 /// y, if x is 1 + op(y).
-Better under_one_plus(Rewriter& r, Expr x, std::string_view op) {
-  const auto add = r.made_by(x, "aten::add");
+Better under_one_plus(Rewriter& r, Expr x, Opcode op) {
+  const auto add = r.made_by(x, Opcode::add);
   for (std::size_t i = 0; add && i < 2; ++i) {
     const auto inner = r.made_by(r.operand(*add, i), op);
     if (inner && r.number(r.operand(*add, 1 - i)) == 1) return r.operand(*inner, 0);
@@ -69,16 +69,16 @@ Better scaled_by(Rewriter& r, Expr x, double coefficient) {
 
 /// x, if `gate` is 1 + erf(x / sqrt(2)).
 Better under_erf_gate(Rewriter& r, Expr gate) {
-  const Better argument = under_one_plus(r, gate, "aten::erf");
+  const Better argument = under_one_plus(r, gate, Opcode::erf);
   return argument ? scaled_by(r, *argument, 1 / std::numbers::sqrt2) : std::nullopt;
 }
 
 /// x, if `gate` is 1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x^3)).
 Better under_tanh_gate(Rewriter& r, Expr gate) {
-  const Better argument = under_one_plus(r, gate, "aten::tanh");
+  const Better argument = under_one_plus(r, gate, Opcode::tanh);
   const Better cubic =
       argument ? scaled_by(r, *argument, std::sqrt(2 / std::numbers::pi)) : std::nullopt;
-  const auto add = cubic ? r.made_by(*cubic, "aten::add") : std::nullopt;
+  const auto add = cubic ? r.made_by(*cubic, Opcode::add) : std::nullopt;
   for (std::size_t i = 0; add && i < 2; ++i) {
     const Expr x = r.operand(*add, i);
     const ScaledProduct cube = product_of(r, r.operand(*add, 1 - i), x, 3);
@@ -113,8 +113,8 @@ Better fuse_gelu(Rewriter& r, const Node& node) {
 /// where(isnan(softmax(x)), 0, softmax(x)), which is how exporters write that a row that is masked
 /// whole gives zeros. Any other NaN then shows, as it does in the module.
 Better fuse_safe_softmax(Rewriter& r, const Node& node) {
-  const auto test = r.made_by(r.operand(node, 0), "aten::isnan");
-  auto rows = r.made_by(r.operand(node, 2), "aten::softmax");
+  const auto test = r.made_by(r.operand(node, 0), Opcode::isnan);
+  auto rows = r.made_by(r.operand(node, 2), Builtin::softmax);
   if (!test || !rows || test->operands[0] != node.operands[2] ||
       r.number(r.operand(node, 1)) != 0) {
     return std::nullopt;
@@ -127,9 +127,9 @@ Better fuse_bias(Rewriter& r, const Node& node) {
   for (std::size_t i = 0; i < 2; ++i) {
     const Expr y = r.operand(node, i);
     const Expr bias = r.operand(node, 1 - i);
-    const auto unfolded = r.made_by(y, "aten::reshape");
+    const auto unfolded = r.made_by(y, Builtin::reshape);
     const Expr rows = unfolded ? r.operand(*unfolded, 0) : y;
-    const auto times = r.made_by(rows, "aten::matmul");
+    const auto times = r.made_by(rows, Builtin::matmul);
     if (!times || times->operands.size() != 2 || !r.has_one_reader(y) || !r.has_one_reader(rows) ||
         bias.rank() == 0 || bias.rank() > y.rank()) {
       continue;

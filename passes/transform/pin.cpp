@@ -5,12 +5,6 @@
 namespace koila {
 namespace {
 
-/// True if the result holds elements of the first operand, chosen by their values.
-bool selects(const Node& node) {
-  return node.op->combiner == Sink::max || node.op->combiner == Sink::min ||
-         node.op->name == "aten::topk" || node.op->name == "koila::max_pool";
-}
-
 class Pinner {
  public:
   explicit Pinner(Graph& graph) : graph_(graph), producers_(producers_of(graph)) {}
@@ -33,7 +27,7 @@ class Pinner {
   Node* maker(ValueId id) {
     for (auto position = producers_[index(id)]; position;) {
       Node& node = graph_.nodes[*position];
-      if (!node.op->view && node.op->builtin != Operator::Builtin::cast) return &node;
+      if (!node.op->view && !node.op->is(Builtin::cast)) return &node;
       position = producers_[index(node.operands[0])];
     }
     return nullptr;
@@ -43,9 +37,9 @@ class Pinner {
     for (const auto& [value, chosen] : {std::pair(a, b), std::pair(b, a)}) {
       Node* source = maker(value);
       for (const Node* node = maker(chosen);
-           source != nullptr && node != nullptr && selects(*node);) {
+           source != nullptr && node != nullptr && node->op->selects;) {
         node = maker(node->operands[0]);
-        if (node == source && !source->op->is_free()) source->attributes["pinned"] = true;
+        if (node == source && !source->op->is_free()) source->pinned = true;
       }
     }
   }
@@ -60,7 +54,5 @@ Graph pin(Graph graph) {
   Pinner(graph).run();
   return graph;
 }
-
-bool is_pinned(const Node& node) { return node.attributes.contains("pinned"); }
 
 }  // namespace koila

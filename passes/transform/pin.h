@@ -9,6 +9,4 @@ namespace koila {
 /// one of its own elements, as in x == max(x): no element would be equal any more.
 Graph pin(Graph graph);
 
-bool is_pinned(const Node& node);
-
 }  // namespace koila

@@ -13,11 +13,10 @@ std::optional<Expr> narrow_product(Rewriter& r, const Node& node, DType narrow) 
   if (!is_product || r.result(node).dtype() != DType::f32) return std::nullopt;
   // One that sums nothing would be no faster, and may hold what 16 bits cannot: rotary embeddings
   // multiply positions by frequencies like this.
-  const Signature signature(r.builder().graph(), node);
+  const Signature signature = r.signature(node);
   if (node.op->flops(signature) == product(signature.out().shape) * 2) return std::nullopt;
-  std::vector<ValueId> operands = node.operands;
-  for (ValueId& id : operands) id = cast(r.builder()[id], narrow).id;
-  return cast(r.builder()[r.builder().clone(node, operands)[0]], DType::f32);
+  const auto rounded = [&](ValueId id) { return cast(r.builder()[id], narrow); };
+  return cast(r.builder().clone_with(node, rounded)[0], DType::f32);
 }
 
 }  // namespace

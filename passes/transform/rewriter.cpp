@@ -1,26 +1,18 @@
 #include "passes/transform/rewriter.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <ranges>
 #include <utility>
-
-#include "compiler/ir/operator.h"
 
 namespace koila {
 namespace {
 
 constexpr int kMaxPasses = 12;
 
-/// 0.0 and -0.0 compare equal, and are not the same literal.
 bool same_attributes(const Node& a, const Node& b) {
-  const auto negative = [](const Node& node) {
-    const Scalar value = literal_of(node);
-    return std::holds_alternative<double>(value) && std::signbit(std::get<double>(value));
-  };
-  return a.attributes == b.attributes &&
-         (a.op->builtin != Operator::Builtin::full || negative(a) == negative(b));
+  return a.attributes == b.attributes && a.pinned == b.pinned &&
+         (!a.op->is(Builtin::full) || same_literal(literal_of(a), literal_of(b)));
 }
 
 }  // namespace
@@ -56,7 +48,7 @@ bool Rewriter::pass(const Rule& rule) {
       graph_.nodes.push_back(std::move(node));
       continue;
     }
-    builder_.set_source(node.source);
+    builder_.set_source(node);
     const auto better = node.results.size() == 1 ? rule(*this, node) : std::nullopt;
     if (better && better->type() == graph_.type(node.results[0])) {
       replace(node.results[0], better->id);
@@ -82,28 +74,23 @@ bool Rewriter::pass(const Rule& rule) {
   return changed;
 }
 
-const Node* Rewriter::find_producer(Expr x) {
-  producers_.resize(graph_.types.size());
-  for (; indexed_ < graph_.nodes.size(); ++indexed_) {
-    for (const ValueId result : graph_.nodes[indexed_].results)
-      producers_[index(result)] = indexed_;
-  }
-  const auto position = producers_[index(x.id)];
-  return position ? &graph_.nodes[*position] : nullptr;
-}
-
 std::optional<Node> Rewriter::producer(Expr x) {
-  const Node* node = find_producer(x);
+  const Node* node = builder_.producer(x.id);
   return node != nullptr ? std::optional(*node) : std::nullopt;
 }
 
-std::optional<Node> Rewriter::made_by(Expr x, std::string_view op) {
-  const Node* node = find_producer(x);
-  return node != nullptr && node->op->name == op ? std::optional(*node) : std::nullopt;
+std::optional<Node> Rewriter::made_by(Expr x, Builtin op) {
+  const Node* node = builder_.producer(x.id);
+  return node != nullptr && node->op->is(op) ? std::optional(*node) : std::nullopt;
+}
+
+std::optional<Node> Rewriter::made_by(Expr x, Opcode op) {
+  const Node* node = builder_.producer(x.id);
+  return node != nullptr && node->op->opcode == op ? std::optional(*node) : std::nullopt;
 }
 
 std::optional<double> Rewriter::number(Expr x) {
-  const auto node = made_by(x, "aten::full");
+  const auto node = made_by(x, Builtin::full);
   if (!node) return std::nullopt;
   const Scalar value = literal_of(*node);
   if (const auto* real = std::get_if<double>(&value)) return *real;

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "compiler/ir/builder.h"
+#include "compiler/ir/operator.h"
 
 namespace koila {
 
@@ -22,11 +22,13 @@ class Rewriter {
   Builder& builder() { return builder_; }
   Expr operand(const Node& node, std::size_t i) { return builder_[node.operands[i]]; }
   Expr result(const Node& node) { return builder_[node.results[0]]; }
+  [[nodiscard]] Signature signature(const Node& node) const { return {graph_, node}; }
 
   /// A copy of the node that makes x; none for a leaf.
   std::optional<Node> producer(Expr x);
   /// The same, if it is this operator.
-  std::optional<Node> made_by(Expr x, std::string_view op);
+  std::optional<Node> made_by(Expr x, Builtin op);
+  std::optional<Node> made_by(Expr x, Opcode op);
   /// The number in every element of x, if it is known.
   std::optional<double> number(Expr x);
   /// True if one node reads x, and it is not an output.
@@ -35,12 +37,9 @@ class Rewriter {
  private:
   explicit Rewriter(Graph& graph) : graph_(graph), builder_(graph) {}
   bool pass(const Rule& rule);
-  const Node* find_producer(Expr x);
 
   Graph& graph_;
   Builder builder_;
-  std::vector<std::optional<std::size_t>> producers_;
-  std::size_t indexed_ = 0;  // how many nodes producers_ covers
   std::vector<int> readers_;
 };
 

@@ -17,20 +17,20 @@ using Better = std::optional<Expr>;
 Better simplify_view(Rewriter& r, const Node& node) {
   const Expr x = r.operand(node, 0);
   const Shape shape = r.result(node).shape();
-  const std::string& op = node.op->name;
-  if (const auto literal = r.made_by(x, "aten::full")) {
+  const Builtin op = node.op->builtin;
+  if (const auto literal = r.made_by(x, Builtin::full)) {
     return full(r.builder(), shape, x.dtype(), literal_of(*literal));
   }
-  if (op == "aten::reshape" || op == "aten::expand") {
+  if (op == Builtin::reshape || op == Builtin::expand) {
     if (x.shape() == shape) return x;
     if (const auto inner = r.made_by(x, op)) {
-      return op == "aten::reshape" ? reshape(r.operand(*inner, 0), shape)
-                                   : expand(r.operand(*inner, 0), shape);
+      return op == Builtin::reshape ? reshape(r.operand(*inner, 0), shape)
+                                    : expand(r.operand(*inner, 0), shape);
     }
   }
-  if (const auto inner = op == "aten::permute" ? r.made_by(x, op) : std::nullopt) {
-    const Dims first = Signature(r.builder().graph(), *inner).dims();
-    Dims both = Signature(r.builder().graph(), node).dims();
+  if (const auto inner = op == Builtin::permute ? r.made_by(x, op) : std::nullopt) {
+    const Dims first = r.signature(*inner).dims();
+    Dims both = r.signature(node).dims();
     for (int& dim : both) dim = first[dim];
     return permute(r.operand(*inner, 0), both);
   }
@@ -42,8 +42,8 @@ Better work_before_expanding(Rewriter& r, const Node& node) {
   std::vector<ValueId> operands = node.operands;
   for (ValueId& id : operands) {
     const Expr x = r.builder()[id];
-    if (const auto expanded = r.made_by(x, "aten::expand")) id = expanded->operands[0];
-    if (const auto literal = x.rank() > 0 ? r.made_by(x, "aten::full") : std::nullopt) {
+    if (const auto expanded = r.made_by(x, Builtin::expand)) id = expanded->operands[0];
+    if (const auto literal = x.rank() > 0 ? r.made_by(x, Builtin::full) : std::nullopt) {
       id = scalar_like(x, literal_of(*literal)).id;
     }
   }
@@ -84,7 +84,7 @@ Better simplify_power(Expr x, double exponent) {
 Better drop_identities(Rewriter& r, const Node& node, Opcode opcode) {
   const Expr a = r.operand(node, 0);
   if (opcode == Opcode::neg) {
-    const auto inner = r.made_by(a, "aten::neg");
+    const auto inner = r.made_by(a, Opcode::neg);
     return inner ? Better(r.operand(*inner, 0)) : std::nullopt;
   }
   if (node.operands.size() < 2) return std::nullopt;
@@ -110,7 +110,7 @@ Better simplify_pointwise(Rewriter& r, const Node& node) {
   }
   // A cast to a wider floating type and back changes nothing.
   const Expr x = r.operand(node, 0);
-  const auto inner = r.made_by(x, "aten::to");
+  const auto inner = r.made_by(x, Builtin::cast);
   if (!inner) return std::nullopt;
   const Expr original = r.operand(*inner, 0);
   const bool wider =
@@ -118,20 +118,14 @@ Better simplify_pointwise(Rewriter& r, const Node& node) {
   return wider && is_floating(original.dtype()) ? Better(original) : std::nullopt;
 }
 
-Expr with_rank_of(Expr x, Expr like) {
-  Shape shape = x.shape();
-  shape.insert(shape.begin(), like.rank() - x.rank(), 1);
-  return reshape(x, shape);
-}
-
 /// The sum of something that repeats is a multiple.
 Better sum_of_repeats(Rewriter& r, Expr x, const Dims& dims, const Shape& shape) {
   Better distinct;
-  if (const auto expanded = r.made_by(x, "aten::expand")) distinct = r.operand(*expanded, 0);
-  if (const auto literal = r.made_by(x, "aten::full"))
+  if (const auto expanded = r.made_by(x, Builtin::expand)) distinct = r.operand(*expanded, 0);
+  if (const auto literal = r.made_by(x, Builtin::full))
     distinct = scalar_like(x, literal_of(*literal));
   if (!distinct) return std::nullopt;
-  const Expr once = with_rank_of(*distinct, x);
+  const Expr once = with_rank(*distinct, x.rank());
   Size repeats = 1;
   for (const int dim : dims) repeats = repeats * (once.size(dim) == 1 ? x.size(dim) : 1);
   return expand(sum(once, dims) * scalar_like(x, repeats), shape);
@@ -139,27 +133,27 @@ Better sum_of_repeats(Rewriter& r, Expr x, const Dims& dims, const Shape& shape)
 
 Better simplify_sum(Rewriter& r, const Node& node) {
   const Expr x = r.operand(node, 0);
-  const Dims dims = Signature(r.builder().graph(), node).dims();
+  const Dims dims = r.signature(node).dims();
   const Shape shape = r.result(node).shape();
   if (x.dtype() != accumulator_type(x.dtype()))
     return std::nullopt;  // a regrouped sum may overflow
   if (const Better multiple = sum_of_repeats(r, x, dims, shape)) return multiple;
-  if (const auto negated = r.made_by(x, "aten::neg")) return -sum(r.operand(*negated, 0), dims);
+  if (const auto negated = r.made_by(x, Opcode::neg)) return -sum(r.operand(*negated, 0), dims);
 
   // A factor that is constant along the sum moves outside. That often leaves a sum which another
   // gradient needs too.
-  const auto scaled = r.made_by(x, "aten::mul");
+  const auto scaled = r.made_by(x, Opcode::mul);
   for (std::size_t i = 0; scaled && i < 2; ++i) {
     const Expr scale = r.operand(*scaled, i);
     const auto constant = [&](int dim) {
       return x.rank() - dim > scale.rank() || scale.size(dim - x.rank()) == 1;
     };
     if (std::ranges::all_of(dims, constant)) {
-      return sum(with_rank_of(r.operand(*scaled, 1 - i), x), dims) * scale;
+      return sum(with_rank(r.operand(*scaled, 1 - i), x.rank()), dims) * scale;
     }
   }
   // Rows that a reshape merged are summed before it, in the loop that makes them.
-  const auto merged = r.made_by(x, "aten::reshape");
+  const auto merged = r.made_by(x, Builtin::reshape);
   if (merged && x.rank() == 2 && dims == Dims{0}) {
     const Expr rows = r.operand(*merged, 0);
     if (rows.rank() > 2 && rows.size(-1) == x.size(1)) {
@@ -172,7 +166,7 @@ Better simplify_sum(Rewriter& r, const Node& node) {
 Better simplify_node(Rewriter& r, const Node& node) {
   if (node.op->view) return simplify_view(r, node);
   if (node.op->is_pointwise()) return simplify_pointwise(r, node);
-  if (node.op->name == "aten::sum") return simplify_sum(r, node);
+  if (node.op->is(Builtin::reduce) && node.op->combiner == Sink::sum) return simplify_sum(r, node);
   return std::nullopt;
 }
 

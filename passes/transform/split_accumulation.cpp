@@ -19,26 +19,27 @@ struct Contribution {
 
 /// The contributions that add up to this one, if its producer is linear in a way that a view
 /// undoes.
-std::optional<std::vector<Contribution>> parts_of(const Contribution& whole, const Node& producer) {
+std::optional<std::vector<Contribution>> parts_of(const Contribution& whole, const Node& producer,
+                                                  bool views) {
   Builder& builder = *whole.target.builder;
-  const std::string& op = producer.op->name;
+  const Builtin op = producer.op->builtin;
   const Signature signature(builder.graph(), producer);
   std::vector<Contribution> parts;
-  if (op == "aten::full")
+  if (op == Builtin::full)
     return literal_of(producer) == Scalar(0.0) ? std::optional(parts) : std::nullopt;
 
   Size start;
   for (const ValueId id : producer.operands) {
     const Expr x = builder[id];
-    if ((op == "aten::add" && x.shape() == whole.value.shape()) ||
-        (op == "aten::to" && is_floating(x.dtype()) &&
+    if ((producer.op->opcode == Opcode::add && x.shape() == whole.value.shape()) ||
+        (op == Builtin::cast && is_floating(x.dtype()) &&
          element_bytes(x.dtype()) <= element_bytes(whole.target.dtype()))) {
       parts.push_back({whole.target, x, whole.dense});
-    } else if (op == "aten::reshape" && whole.dense) {
+    } else if (views && op == Builtin::reshape && whole.dense) {
       parts.push_back({reshape(whole.target, x.shape()), x, true});
-    } else if (op == "aten::permute") {
+    } else if (views && op == Builtin::permute) {
       parts.push_back({permute(whole.target, inverse(signature.dims())), x, false});
-    } else if (op == "aten::cat") {
+    } else if (views && op == Builtin::cat) {
       const int dim = signature.dim();
       parts.push_back({narrow(whole.target, dim, start, x.size(dim)), x, whole.dense && dim == 0});
       start = start + x.size(dim);
@@ -51,7 +52,7 @@ std::optional<std::vector<Contribution>> parts_of(const Contribution& whole, con
 
 }  // namespace
 
-Graph split_accumulation(Graph graph) {
+Graph split_accumulation(Graph graph, bool shared) {
   const auto producers = producers_of(graph);
   const auto readers = readers_of(graph);
   const std::vector<Node> nodes = std::exchange(graph.nodes, {});
@@ -66,7 +67,9 @@ Graph split_accumulation(Graph graph) {
   for (const Node& node : nodes) {
     const auto merge = merge_of(node);
     if (!merge) continue;
-    builder.set_source(node.source);
+    builder.set_source(node);
+    const auto leaf = std::ranges::find(graph.leaves, node.operands[0], &Leaf::value);
+    const bool views = !shared || leaf->role != Role::input_gradient;
     std::vector<Contribution> open{{builder[node.operands[0]], builder[node.operands[1]]}};
     while (!open.empty()) {
       const Contribution next = open.back();
@@ -75,7 +78,7 @@ Graph split_accumulation(Graph graph) {
       const bool opens =
           merge == Sink::sum && position &&
           (readers[index(next.value.id)].size() == 1 || nodes[*position].op->is_free());
-      if (const auto parts = opens ? parts_of(next, nodes[*position]) : std::nullopt) {
+      if (const auto parts = opens ? parts_of(next, nodes[*position], views) : std::nullopt) {
         open.insert(open.end(), parts->begin(), parts->end());
       } else {
         after[position ? *position + 1 : 0].push_back({next, *merge});
@@ -83,7 +86,7 @@ Graph split_accumulation(Graph graph) {
     }
   }
   for (std::size_t i = 0; i <= nodes.size(); ++i) {
-    builder.set_source(i > 0 ? nodes[i - 1].source : "");
+    builder.set_source(i > 0 ? nodes[i - 1] : Node());
     for (const Store& one : after[i]) store(one.what.target, one.what.value, one.merge);
     if (i < nodes.size() && !merge_of(nodes[i])) graph.nodes.push_back(nodes[i]);
   }

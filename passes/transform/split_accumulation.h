@@ -8,6 +8,9 @@ namespace koila {
 /// becomes one store for each, into the matching view of its accumulator. So a shared weight needs
 /// no second buffer and makes no barrier. Afterwards each store stands right after the node that
 /// makes its value.
-Graph split_accumulation(Graph graph);
+///
+/// Where a batch is `shared` among ranks, each has only its share of an input's gradient, and a
+/// view of the whole need not be a view of that. So contributions go to that leaf itself.
+Graph split_accumulation(Graph graph, bool shared);
 
 }  // namespace koila

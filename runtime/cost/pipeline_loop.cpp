@@ -5,18 +5,11 @@
 
 namespace koila {
 
-bool is_transfer(const Step& step) {
-  const auto* call = std::get_if<Call>(&step);
-  return call != nullptr && call->op == "koila::transfer";
-}
-
-bool is_pipeline_loop(const Sweep& sweep) { return std::ranges::any_of(sweep.body, is_transfer); }
-
 std::vector<std::int64_t> micro_batches(const Schedule& schedule, const Bindings& sizes) {
   std::int64_t longest = 1;
   for (const Step& step : schedule.body) {
     const auto* sweep = std::get_if<Sweep>(&step);
-    if (sweep != nullptr && is_pipeline_loop(*sweep))
+    if (sweep != nullptr && sweep->kind == Sweep::Kind::pipelined)
       longest = std::max(longest, sweep->extent.evaluate(sizes));
   }
   std::vector<std::int64_t> all;

@@ -12,9 +12,6 @@
 
 namespace koila {
 
-bool is_transfer(const Step& step);
-bool is_pipeline_loop(const Sweep& sweep);
-
 /// The chunks that are worth trying for a schedule's pipeline loops: 1, 2, 3, 4, 6, 8, 12 and so
 /// on.
 std::vector<std::int64_t> micro_batches(const Schedule& schedule, const Bindings& sizes);

@@ -201,7 +201,7 @@ class Simulation {
       chosen = 1;
       return {live, 0};
     }
-    const bool relays = depth == 0 && is_pipeline_loop(loop);
+    const bool relays = depth == 0 && loop.kind == Sweep::Kind::pipelined;
     const auto attempt = [&](std::int64_t chunk) {
       const std::int64_t length = chunk_length(extent, chunk, 0);
       const double times = static_cast<double>(extent) / static_cast<double>(length);

@@ -110,7 +110,7 @@ void Executable::run_item(const Item& item, RunState& run, int depth) {
 }
 
 void Executable::run_sweep(const Item& item, const Sweep& sweep, RunState& run, int depth) {
-  if (depth == 0 && is_pipeline_loop(sweep)) {
+  if (depth == 0 && sweep.kind == Sweep::Kind::pipelined) {
     run_pipeline_loop(item, sweep, run);
     return;
   }

@@ -42,7 +42,7 @@ void drop_unreached(const Entry& entry, const NamedTensors& output_gradients,
   const auto used = [&](const std::string& output) { return is_used(output_gradients, output); };
   for (const Buffer& buffer : entry.program().buffers) {
     if (buffer.role != Role::gradient && buffer.role != Role::input_gradient) continue;
-    if (reached_by(buffer).empty() || std::ranges::any_of(reached_by(buffer), used)) continue;
+    if (buffer.reached_by.empty() || std::ranges::any_of(buffer.reached_by, used)) continue;
     (buffer.role == Role::gradient ? gradients.parameters : gradients.inputs)[buffer.name].reset();
   }
 }

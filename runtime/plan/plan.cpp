@@ -31,6 +31,11 @@ bool is_weight(Role role) {
   return role == Role::parameter || role == Role::state || role == Role::constant;
 }
 
+bool is_transfer(const Step& step) {
+  const auto* call = std::get_if<Call>(&step);
+  return call != nullptr && call->op == "koila::transfer";
+}
+
 std::vector<const View*> views_of(const Call& call) {
   std::vector<const View*> views;
   for (const Argument& argument : call.arguments) {

@@ -44,6 +44,8 @@ struct Buffer {
   std::vector<std::string> aliases;  // a tied weight's other names
   std::string reason;                // why a temporary is held whole, for reports
   bool spilled = false;              // it lies outside the budget, or may: see spill.h
+  /// Of a gradient: the outputs that reach it. Empty if all do, or the plan's own loss.
+  std::vector<std::string> reached_by;
 };
 
 /// An index into Program::buffers followed by Schedule::temporaries.
@@ -88,11 +90,15 @@ using Block = std::vector<Step>;
 /// A loop over chunks of [0, extent). Its body reads start_symbol(depth) and length_symbol(depth),
 /// where depth is the number of sweeps around this one.
 struct Sweep {
+  /// The chunks of a pipelined sweep run through several stages, so its body has transfers.
+  enum class Kind : std::uint8_t { local, pipelined };
+
   int id = 0;         // 0, 1, ... within a schedule
   std::string index;  // what is split, in the model's names
   Size extent;
   std::string barrier;  // why it waits for earlier sweeps; empty if it does not
   Block body;
+  Kind kind = Kind::local;
 };
 
 constexpr int kMaxSweepDepth = 4;
@@ -144,6 +150,8 @@ const Buffer& buffer_of(const Program& program, const Schedule& schedule, Buffer
 Size bytes_of(const Buffer& buffer);
 /// True for the roles that the weights file holds. A buffer's name is its key there.
 bool is_weight(Role role);
+/// True for the call that passes values between pipeline stages.
+bool is_transfer(const Step& step);
 /// Every view among a call's arguments and results.
 std::vector<const View*> views_of(const Call& call);
 

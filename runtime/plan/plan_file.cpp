@@ -95,6 +95,7 @@ Json write(const Buffer& buffer) {
       {"name", buffer.name}, {"dtype", name_of(buffer.dtype)}, {"shape", write_all(buffer.shape)}};
   if (buffer.role != Role::temporary) json["role"] = name_of(buffer.role);
   if (!buffer.aliases.empty()) json["aliases"] = buffer.aliases;
+  if (!buffer.reached_by.empty()) json["aliases"] = buffer.reached_by;
   if (!buffer.reason.empty()) json["reason"] = buffer.reason;
   if (buffer.spilled) json["spilled"] = true;
   return json;
@@ -184,8 +185,10 @@ class Reader {
   Step step(const Json& json) {
     if (json.contains("pause")) return Pause{};
     if (json.contains("sweep")) {
-      return Sweep{integer<int>(json["sweep"]), json.at("index"), size(json.at("extent")),
-                   json.at("barrier"), all(json.at("steps"), &Reader::step)};
+      Sweep sweep{integer<int>(json["sweep"]), json.at("index"), size(json.at("extent")),
+                  json.at("barrier"), all(json.at("steps"), &Reader::step)};
+      if (std::ranges::any_of(sweep.body, is_transfer)) sweep.kind = Sweep::Kind::pipelined;
+      return sweep;
     }
     return Call{json.at("call"),
                 all(json.at("arguments"), &Reader::argument),
@@ -196,13 +199,17 @@ class Reader {
   }
 
   Buffer buffer(const Json& json) {
-    return {json.at("name"),
-            parse_role(json.value("role", "temporary")),
-            parse_dtype(json.at("dtype").get<std::string>()),
-            all(json.at("shape"), &Reader::size),
-            json.value("aliases", std::vector<std::string>{}),
-            json.value("reason", ""),
-            json.value("spilled", false)};
+    Buffer read{json.at("name"),
+                parse_role(json.value("role", "temporary")),
+                parse_dtype(json.at("dtype").get<std::string>()),
+                all(json.at("shape"), &Reader::size),
+                json.value("aliases", std::vector<std::string>{}),
+                json.value("reason", ""),
+                json.value("spilled", false)};
+    // The file has one key for both.
+    if (read.role == Role::gradient || read.role == Role::input_gradient)
+      std::swap(read.aliases, read.reached_by);
+    return read;
   }
 
   Guard guard(const Json& json) {

@@ -14,10 +14,4 @@ inline constexpr std::string_view kUnusedOutputs = "$unused";
 /// Stands alone in `reached_by` for an input that no result depends on.
 inline constexpr std::string_view kNoOutput = "$none";
 
-/// The outputs that reach a gradient's Leaf or Buffer. Empty if all do, or the plan's own loss.
-template <class Gradient>
-auto& reached_by(Gradient& gradient) {
-  return gradient.aliases;
-}
-
 }  // namespace koila

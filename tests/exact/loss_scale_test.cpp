@@ -1,9 +1,9 @@
 #include <ATen/ops/full.h>
 #include <doctest/doctest.h>
 
-#include "compiler/ir/text.h"
 #include "passes/pipeline.h"
 #include "runtime/api/run_plan.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

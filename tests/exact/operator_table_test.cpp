@@ -7,7 +7,6 @@
 
 #include "compiler/ir/operator.h"
 #include "compiler/ir/text.h"
-#include "compiler/ops/custom_gradient.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/reference.h"
 #include "tests/support/test_device.h"
@@ -32,7 +31,8 @@ void check_sample(const Operator& op, const Sample& sample) {
   const Graph whole = graph_of(op, sample);
   INFO(to_text(whole));
   PlanOptions options =
-      options_for(whole, op.gradient && is_floating(whole.type(whole.outputs[0].value).dtype));
+      options_for(whole, (op.gradient || op.stops_gradient) &&
+                             is_floating(whole.type(whole.outputs[0].value).dtype));
   const bool backward = !options.objective.grad_inputs.empty();
   options.objective.inference = !backward;
   options.device = test_device();
@@ -54,7 +54,7 @@ void check_sample(const Operator& op, const Sample& sample) {
       const RunReport report = checked_run(make_plan(graph, options).plan, graph, leaves, wanted,
                                            kTolerance, options.budget_bytes);
       // A custom gradient's further operands are gone before anything is split.
-      if ((i == 0 || op.name != kCustomGradient) &&
+      if ((i == 0 || !op.is(Builtin::custom_gradient)) &&
           split_for(factors, factors.operands[i], {dim, {1, size, 1}})) {
         CHECK(report.chunks >= (size.evaluate({}) + 1) / 2);
       }

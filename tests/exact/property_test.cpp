@@ -13,6 +13,7 @@
 #include "tests/exact/checked_run.h"
 #include "tests/exact/random_graph.h"
 #include "tests/exact/reference.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

@@ -33,20 +33,41 @@ struct Use : Signature {
 using U = const Use&;
 
 Tensors call_boxed(const c10::OperatorHandle& op, torch::jit::Stack stack) {
-  const auto& arguments = op.schema().arguments();
-  while (stack.size() < arguments.size())
-    stack.push_back(arguments[stack.size()].default_value().value());
   op.callBoxed(stack);
-  return stack.empty() ? Tensors{} : Tensors{stack[0].toTensor()};
+  Tensors results;
+  for (const c10::IValue& result : stack) results.push_back(result.toTensor());
+  return results;
 }
 
-Tensors aten_pointwise(U u) {
-  const Tensors full = at::broadcast_tensors(u.x);
+/// The ATen function of the operator's name. Its tensors are the operands, and its other arguments
+/// are the attributes of their names.
+Tensors aten_namesake(U u) {
+  const Node& node = u.node();
+  const Tensors operands = node.op->opcode ? at::broadcast_tensors(u.x) : u.x;
   for (const char* overload : {"Tensor", "Tensor_Tensor", "self", ""}) {
-    const auto op = c10::Dispatcher::singleton().findSchema({u.node().op->name, overload});
-    if (op) return call_boxed(*op, {full.begin(), full.end()});
+    const auto op = c10::Dispatcher::singleton().findSchema({node.op->name, overload});
+    if (!op) continue;
+    torch::jit::Stack stack;
+    std::size_t next = 0;
+    for (const c10::Argument& parameter : op->schema().arguments()) {
+      const auto given = node.attributes.find(parameter.name());
+      if (parameter.type()->kind() == c10::TypeKind::TensorType) {
+        stack.emplace_back(operands.at(next++));
+      } else if (given == node.attributes.end()) {
+        stack.push_back(parameter.default_value().value());
+      } else if (std::holds_alternative<Shape>(given->second)) {
+        stack.emplace_back(u.ints(given->first));
+      } else if (std::holds_alternative<Size>(given->second)) {
+        stack.emplace_back(u.size(given->first));
+      } else if (std::holds_alternative<bool>(given->second)) {
+        stack.emplace_back(u.get<bool>(given->first));
+      } else {
+        stack.emplace_back(u.get<double>(given->first));
+      }
+    }
+    return call_boxed(*op, stack);
   }
-  fail(u.node().op->name, " has no reference");
+  fail(node.op->name, " has no reference");
 }
 
 /// Gradients of a convolution, from autograd's of the forward one.
@@ -107,14 +128,12 @@ const std::map<std::string, Tensors (*)(U)>& references() {
       {"aten::arange", [](U u) { return T{at::arange(u.size("end"))}; }},
       {"aten::cat", [](U u) { return T{at::cat(u.x, u.dim())}; }},
       {"aten::cumsum", [](U u) { return T{u.x[0].cumsum(u.dim(), u.x[0].scalar_type())}; }},
-      {"aten::detach", [](U u) { return T{u.x[0].detach()}; }},
       {"aten::div",
        [](U u) {
          return T{u.x[0].is_floating_point() ? u.x[0] / u.x[1] : at::div(u.x[0], u.x[1], "trunc")};
        }},
       {"aten::expand", [](U u) { return T{u.x[0].expand(u.ints("shape"))}; }},
       {"aten::full", [](U u) { return T{literal(u)}; }},
-      {"aten::gather", [](U u) { return T{u.x[0].gather(u.dim(), u.x[1])}; }},
       {"aten::gelu_tanh", [](U u) { return T{at::gelu(u.x[0], "tanh")}; }},
       {"aten::gelu_tanh_backward",
        [](U u) { return T{at::gelu_backward(u.x[0], u.x[1], "tanh")}; }},
@@ -124,10 +143,7 @@ const std::map<std::string, Tensors (*)(U)>& references() {
        }},
       {"aten::narrow",
        [](U u) { return T{u.x[0].narrow(u.dim(), u.size("start"), u.size("length"))}; }},
-      {"aten::permute", [](U u) { return T{u.x[0].permute(u.ints("dims"))}; }},
       {"aten::relu_backward", [](U u) { return T{at::threshold_backward(u.x[0], u.x[1], 0)}; }},
-      {"aten::reshape", [](U u) { return T{u.x[0].reshape(u.ints("shape"))}; }},
-      {"aten::scatter_add", [](U u) { return T{u.x[0].scatter_add(u.dim(), u.x[1], u.x[2])}; }},
       {"aten::softmax", [](U u) { return T{u.x[0].softmax(u.dim())}; }},
       {"aten::split", [](U u) { return u.x[0].split_with_sizes(u.ints("lengths"), u.dim()); }},
       {"aten::sum", [](U u) { return T{u.x[0].sum(u.ints("dims"), true, u.x[0].scalar_type())}; }},
@@ -205,7 +221,7 @@ Tensors evaluate_graph(const Graph& graph, const NamedTensors& leaves) {
     Use use{{graph, node}, sizes};
     for (const ValueId operand : node.operands) use.x.push_back(values[index(operand)]);
     const auto known = references().find(node.op->name);
-    const Tensors results = known != references().end() ? known->second(use) : aten_pointwise(use);
+    const Tensors results = known != references().end() ? known->second(use) : aten_namesake(use);
     for (std::size_t i = 0; i < node.results.size(); ++i) {
       INFO("the type of ", node.op->name);
       REQUIRE(dtype_of(results.at(i).scalar_type()) == graph.type(node.results[i]).dtype);

@@ -1,10 +1,10 @@
 #include <doctest/doctest.h>
 #include <sys/resource.h>
 
-#include "compiler/ir/text.h"
 #include "runtime/cost/simulate.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/reference.h"
+#include "tests/support/parse_graph.h"
 #include "tests/support/scratch_folder.h"
 
 namespace koila {

@@ -15,7 +15,6 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Expr is_positive(Expr x) { return lt(scalar_like(x, 0), x); }
 
-Expr widened(Expr x) { return cast(x, accumulator_type(x.dtype())); }
 Expr both(Expr a, Expr b) { return pointwise("logical_and", {a, b}); }
 
 Expr wide_norm(Expr x, const Dims& dims, double p) {

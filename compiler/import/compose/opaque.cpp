@@ -184,33 +184,16 @@ std::vector<Ints> pointwise_splits(Builder& builder, const std::vector<Expr>& op
   return splits;
 }
 
-Attributes attributes_of(const OpaqueCall& call) {
-  Attributes attributes{{"call", call.function}};
-  std::string form;
-  for (const OpaqueValue& value : call.arguments) {
-    const std::string name = concat("arg", form.size());
-    std::visit(
-        [&]<class T>(const T& held) {
-          if constexpr (std::is_same_v<T, std::monostate> || std::is_same_v<T, Expr>) {
-            form += std::is_same_v<T, Expr> ? 't' : 'n';
-          } else if constexpr (std::is_same_v<T, std::vector<Expr>>) {
-            form += 'l';
-            attributes[name] = Size(std::ssize(held));
-          } else if constexpr (std::is_same_v<T, std::vector<double>>) {
-            form += 'f';
-            attributes[name] = Size(std::ssize(held));
-            for (std::size_t i = 0; i < held.size(); ++i)
-              attributes[concat(name, '.', i)] = held[i];
-          } else {
-            form += 'v';
-            attributes[name] = held;
-          }
-        },
-        value);
+struct AttributeOf {
+  Attribute operator()(const auto& value) const { return value; }
+  Attribute operator()(const Expr& /*operand*/) const { return NextOperand(); }
+  Attribute operator()(const std::vector<Expr>& operands) const {
+    return AttributeList{std::vector<Attribute>(operands.size(), NextOperand())};
   }
-  attributes["form"] = form;
-  return attributes;
-}
+  Attribute operator()(const std::vector<double>& numbers) const {
+    return AttributeList{std::vector<Attribute>(numbers.begin(), numbers.end())};
+  }
+};
 
 /// The floating operands that LibTorch has a gradient for.
 Ints differentiable(const OpaqueCall& call, const Bindings& sizes) {
@@ -267,23 +250,34 @@ OpaqueResults opaque(Builder& builder, const OpaqueCall& call, std::vector<Ints>
   if (first.results.empty()) fail("it returns no tensor");
   if (call.pointwise) splits = pointwise_splits(builder, operands, first.results.size());
 
-  Attributes attributes = attributes_of(call);
-  for (std::size_t i = 0; i < first.results.size(); ++i) {
-    Shape shape;
-    while (shape.size() < first.results[i].shape.size())
-      shape.push_back(fit_size(builder, call, trials, i, shape.size()));
-    attributes.insert({{concat("dtype", i), first.results[i].dtype}, {concat("shape", i), shape}});
+  AttributeList arguments;
+  for (const OpaqueValue& value : call.arguments)
+    arguments.items.push_back(std::visit(AttributeOf(), value));
+  AttributeList types;
+  for (Type type : first.results) {
+    for (std::size_t dim = 0; dim < type.shape.size(); ++dim)
+      type.shape[dim] = fit_size(builder, call, trials, types.items.size(), dim);
+    types.items.emplace_back(std::move(type));
   }
-  for (std::size_t i = 0; i < splits.size(); ++i)
-    attributes[concat("split", i)] = as_sizes(splits[i]);
+  AttributeList indices;
+  for (const Ints& split : splits) indices.items.emplace_back(as_sizes(split));
   const Ints wanted = differentiable(call, trials[0].sizes);
-  std::string trains(operands.size(), '0');
   const auto backward = wanted.empty() ? std::nullopt : attempt(call, trials[0].sizes, wanted);
+  Shape trains;
+  Shape ignores;
   for (const std::int64_t i : wanted)
-    trains[i] = backward && std::ranges::count(backward->found.reached, i) == 0 ? '-' : '1';
-  attributes["trains"] = trains;
+    (backward && std::ranges::count(backward->found.reached, i) == 0 ? ignores : trains)
+        .emplace_back(i);
 
-  OpaqueResults results{builder.nodes(kOpaque, operands, std::move(attributes)), first.aliased};
+  OpaqueResults results{builder.nodes("koila::opaque", operands,
+                                      {{"call", call.function},
+                                       {"inputs", Size(std::ssize(operands))},
+                                       {"arguments", arguments},
+                                       {"results", types},
+                                       {"splits", indices},
+                                       {"trains", trains},
+                                       {"ignores", ignores}}),
+                        first.aliased};
   add_scratch(builder.graph(), call, trials, wanted);
   return results;
 }
@@ -298,10 +292,11 @@ std::vector<Expr> opaque(Builder& builder, const std::string& name,
 std::string opaque_note(const Graph& graph) {
   std::set<std::string> names;
   for (const Node& node : graph.nodes) {
-    if (node.op->name != kOpaque) continue;
-    const auto& call = Signature(graph, node).get<std::string>("call");
+    if (!node.op->is(Builtin::opaque)) continue;
+    const Signature s(graph, node);
+    const auto& call = s.get<std::string>("call");
     names.insert(call.substr(0, call.find('.')) +
-                 (node.attributes.contains("split0") ? "" : " (runs whole)"));
+                 (s.list<Shape>("splits").empty() ? " (runs whole)" : ""));
   }
   std::string text;
   for (const std::string& name : names) {

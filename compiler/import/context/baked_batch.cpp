@@ -28,7 +28,7 @@ bool is_arithmetic(const Node& node) {
 std::set<std::string> layers_of(const Graph& graph) {
   std::set<std::string> sources;
   for (const Node& node : graph.nodes) {
-    if (!node.op->is_free() && node.op->builtin != Operator::Builtin::cast && !is_arithmetic(node))
+    if (!node.op->is_free() && !node.op->is(Builtin::cast) && !is_arithmetic(node))
       sources.insert(node.source);
   }
   return sources;
@@ -42,9 +42,9 @@ std::optional<Scalar> uniform_value(ImportContext& context, Expr x) {
     return same ? std::optional(known->front()) : std::nullopt;
   }
   const Node* node = context.producer_of(x);
-  while (node != nullptr && (node->op->view || node->op->builtin == Operator::Builtin::cast))
+  while (node != nullptr && (node->op->view || node->op->is(Builtin::cast)))
     node = context.producer_of(context[node->operands[0]]);
-  if (node == nullptr || node->op->builtin != Operator::Builtin::full) return {};
+  if (node == nullptr || !node->op->is(Builtin::full)) return {};
   return literal_of(*node);
 }
 
@@ -122,7 +122,7 @@ std::optional<std::string> find_baked_batch(ImportContext& context, Symbol batch
 std::optional<std::string> find_traced_batch(ImportContext& context, Symbol batch,
                                              std::int64_t traced) {
   for (const Node& node : context.graph().nodes) {
-    if (traced == 1 || node.op->name != "aten::reshape") continue;
+    if (traced == 1 || !node.op->is(Builtin::reshape)) continue;
     const Shape& from = context.graph().type(node.operands[0]).shape;
     const Shape& to = context.graph().type(node.results[0]).shape;
     if (!from.empty() && !to.empty() && from[0] == Size(batch) && to[0] == traced)

@@ -4,7 +4,6 @@
 
 #include "compiler/import/compose/shapes.h"
 #include "compiler/ir/operator.h"
-#include "compiler/ops/custom_gradient.h"
 #include "runtime/kernels/arithmetic.h"
 
 namespace koila {
@@ -182,49 +181,47 @@ struct Folder {
     return *total;
   }
 
+  [[nodiscard]] Scalar viewed(const Ints& place, std::size_t result) const {
+    const Shape& shape = s.in(0).shape;
+    const View operand{{}, 0, shape, dense_strides(shape, row_major(shape.size()))};
+    const View view = s.node().op->view(s, operand, result).value();
+    std::int64_t position = arithmetic.integer(view.offset);
+    for (std::size_t dim = 0; dim < place.size(); ++dim)
+      position += place[dim] * arithmetic.integer(view.strides[dim]);
+    if (position < 0 || position >= std::ssize(*x[0].elements)) throw Undecided();
+    return (*x[0].elements)[position];
+  }
+
   /// Of the operators that move elements along one dimension.
-  [[nodiscard]] Scalar moved(Ints place, std::size_t result) const {
-    const std::string& op = s.node().op->name;
+  [[nodiscard]] Scalar moved(Ints place) const {
+    const Operator& op = *s.node().op;
     const ConstantArray* from = x.data();
-    if (!s.node().attributes.contains("dim")) throw Undecided();
     const int dim = s.dim();
-    if (op == "aten::narrow") {
-      place[dim] += arithmetic.integer(s.get<Size>("start"));
-    } else if (op == "aten::split") {
-      for (std::size_t i = 0; i < result; ++i) place[dim] += *s.out(i).shape[dim].constant();
-    } else if (op == "aten::cat") {
+    if (op.is(Builtin::cat)) {
       for (; place[dim] >= from->shape[dim]; ++from) place[dim] -= from->shape[dim];
-    } else if (op == "koila::take" && x.size() == 2) {
-      place[dim] = arithmetic.integer(std::get<Size>(x[1].at({place[dim], 0})));
-    } else if (op == "aten::gather") {
-      place[dim] = arithmetic.integer(std::get<Size>(x[1].at(place)));
     } else {
-      throw Undecided();
+      const Ints at = op.is(Builtin::take) ? Ints{place[dim], 0} : place;
+      place[dim] = arithmetic.integer(std::get<Size>(x[1].at(at)));
     }
     if (place[dim] < 0 || place[dim] >= from->shape[dim]) throw Undecided();
     return from->at(place);
   }
 
-  [[nodiscard]] Scalar element(const Ints& place, std::size_t position, std::size_t result) const {
+  [[nodiscard]] Scalar element(const Ints& place, std::size_t result) const {
     const Operator& op = *s.node().op;
     if (op.opcode) {
       Elements operands;
       for (const ConstantArray& operand : x) operands.push_back(operand.at(place));
       return combine(*op.opcode, operands);
     }
-    if (op.builtin == Operator::Builtin::full) return literal_of(s.node());
-    if (op.builtin == Operator::Builtin::reduce) return reduce(place);
-    if (op.name == "aten::arange") return Size(place[0]);
-    if (op.name == "aten::reshape") return (*x[0].elements)[position];
-    if (op.is_pointwise() || op.name == "aten::expand" || op.name == "aten::detach" ||
-        op.name == kCustomGradient) {
-      return x[0].at(place);
-    }
-    if (op.name != "aten::permute") return moved(place, result);
-    Ints source(place.size());
-    const Dims dims = s.dims();
-    for (std::size_t dim = 0; dim < place.size(); ++dim) source[dims[dim]] = place[dim];
-    return x[0].at(source);
+    if (op.is(Builtin::full)) return literal_of(s.node());
+    if (op.is(Builtin::reduce)) return reduce(place);
+    if (op.is(Builtin::arange)) return Size(place[0]);
+    if (op.view) return viewed(place, result);
+    if (op.is(Builtin::cast) || op.is(Builtin::custom_gradient)) return x[0].at(place);
+    if (op.is(Builtin::cat) || op.is(Builtin::gather) || (op.is(Builtin::take) && x.size() == 2))
+      return moved(place);
+    throw Undecided();
   }
 };
 
@@ -241,8 +238,7 @@ std::optional<std::vector<Elements>> fold(Builder& builder, const Node& node,
   try {
     for (std::size_t i = 0; i < results.size(); ++i) {
       for (const Ints& place : places_in(evaluate(folder.s.out(i).shape, {}))) {
-        results[i].push_back(
-            store(folder.element(place, results[i].size(), i), folder.s.out(i).dtype));
+        results[i].push_back(store(folder.element(place, i), folder.s.out(i).dtype));
       }
     }
   } catch (const Undecided&) {

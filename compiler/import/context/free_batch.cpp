@@ -72,8 +72,7 @@ void FreeBatch::catch_up(const Graph& graph) {
 }
 
 void FreeBatch::check_nothing_shared(const Graph& graph, const Node& node, AxisTracker::Step step) {
-  if (node.op->name == "koila::uniform" &&
-      !product(graph.type(node.results[0]).shape).symbols().contains(batch_)) {
+  if (node.op->random && !product(graph.type(node.results[0]).shape).symbols().contains(batch_)) {
     fail("the node ", node.source, " would draw the same numbers for all samples");
   }
   std::optional<std::string> origin;

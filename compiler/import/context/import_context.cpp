@@ -33,10 +33,6 @@ bool is_borrowed(const Graph& graph, const Leaf& leaf) {
   return leaf.data.bytes.empty() && bytes_of(graph.type(leaf.value)) != 0;
 }
 
-bool is_same(const Scalar& a, const Scalar& b) {
-  return a == b && (a.index() == 0 || std::signbit(std::get<1>(a)) == std::signbit(std::get<1>(b)));
-}
-
 }  // namespace
 
 Expr ImportContext::weight(Role role, const std::string& name, const StoredTensor& tensor) {
@@ -64,12 +60,6 @@ Leaf* ImportContext::leaf_of(Expr x) {
   return found == leaves_.end() ? nullptr : &graph().leaves[found->second];
 }
 
-const Node* ImportContext::producer_of(Expr x) {
-  catch_up();
-  const auto found = producers_.find(x.id);
-  return found == producers_.end() ? nullptr : &graph().nodes[found->second];
-}
-
 void ImportContext::freeze(Expr x) {
   Leaf* found = leaf_of(x);
   if (found != nullptr && is_weight(found->role)) found->role = Role::constant;
@@ -82,10 +72,8 @@ void ImportContext::catch_up() {
     leaves_[g.leaves[leaves_seen_].value] = leaves_seen_;
     names_.insert(g.leaves[leaves_seen_].name);
   }
-  for (; nodes_seen_ < g.nodes.size(); ++nodes_seen_) {
-    for (const ValueId result : g.nodes[nodes_seen_].results) producers_[result] = nodes_seen_;
+  for (; nodes_seen_ < g.nodes.size(); ++nodes_seen_)
     try_fold(g.nodes[nodes_seen_], kFewElements, false);
-  }
 }
 
 const Elements* ImportContext::stored(ValueId value, std::int64_t limit) {
@@ -137,8 +125,8 @@ const Elements& ImportContext::elements(Expr x) {
              "', which are not known until the model runs");
       }
       freeze((*this)[value]);
-    } else if (needed.insert(producers_.at(value)).second) {
-      const std::vector<ValueId>& operands = graph().nodes[producers_.at(value)].operands;
+    } else if (needed.insert(position_of(value).value()).second) {
+      const std::vector<ValueId>& operands = producer(value)->operands;
       pending.insert(pending.end(), operands.begin(), operands.end());
     }
   }
@@ -213,8 +201,8 @@ bool ImportContext::same_recipe(ValueId a, ValueId b) {
     const auto [one, other] = pending.back();
     pending.pop_back();
     if (one == other || !seen.emplace(one, other).second) continue;
-    const Node* p = producer_of((*this)[one]);
-    const Node* q = producer_of((*this)[other]);
+    const Node* p = producer(one);
+    const Node* q = producer(other);
     if (p == nullptr || q == nullptr || p->op != q->op || p->attributes != q->attributes ||
         p->operands.size() != q->operands.size() ||
         std::ranges::find(p->results, one) - p->results.begin() !=
@@ -300,11 +288,12 @@ std::pair<Expr, Expr> ImportContext::dropout(Expr x, double ratio, bool training
 
 void ImportContext::make_literals() {
   for (Node& node : graph().nodes) {
-    if (node.results.size() != 1 || node.op->builtin == Operator::Builtin::full) continue;
+    if (node.results.size() != 1 || node.op->is(Builtin::full)) continue;
     const auto found = known_.find(node.results[0]);
     if (found == known_.end() || found->second.empty()) continue;
     const Scalar& first = found->second[0];
-    if (!std::ranges::all_of(found->second, [&](const Scalar& x) { return is_same(x, first); })) {
+    if (!std::ranges::all_of(found->second,
+                             [&](const Scalar& x) { return same_literal(x, first); })) {
       continue;
     }
     Graph scratch;

@@ -32,8 +32,11 @@ class ImportContext : public Builder {
   Expr vector_of(const Shape& sizes);
   /// Null for a value that a node makes.
   Leaf* leaf_of(Expr x);
-  /// Null for a leaf. Appending a node may move it.
-  const Node* producer_of(Expr x);
+  /// `producer`, once all nodes so far have been folded.
+  const Node* producer_of(Expr x) {
+    catch_up();
+    return producer(x.id);
+  }
   /// Makes a weight a constant. Any other value stays as it is.
   void freeze(Expr x);
 
@@ -97,7 +100,7 @@ class ImportContext : public Builder {
   std::unordered_set<std::string> names_;
   std::unordered_set<ValueId> statistics_;
   std::unordered_map<ValueId, std::size_t> leaves_;
-  std::unordered_map<ValueId, std::size_t> producers_;
+
   std::unordered_map<ValueId, Elements> known_;
   std::optional<FreeBatch> free_batch_;
   std::vector<Selection> selections_;

@@ -65,7 +65,7 @@ GradientPaths::GradientPaths(const Graph& graph, const ImportOptions& options)
     : from_variable_(graph.types.size()), to_output_(graph.types.size()) {
   const auto spread = [&](std::vector<bool>& reached, const Node& node,
                           const std::vector<ValueId>& from, const std::vector<ValueId>& to) {
-    if (node.op->name == "aten::detach" ||
+    if (node.op->stops_gradient ||
         std::ranges::none_of(from, [&](ValueId x) -> bool { return reached[index(x)]; })) {
       return;
     }

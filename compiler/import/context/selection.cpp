@@ -68,25 +68,24 @@ class Resolver {
     const auto varies = [&](ValueId value) {
       return has_count(product(graph_->type(value).shape));
     };
-    const bool is_full = node.op->builtin == Operator::Builtin::full;
+    const bool is_full = node.op->is(Builtin::full);
     builder_.set_source(node.source);
     Node next = node;
     for (ValueId& operand : next.operands) operand = renamed(operand);
     if (!is_full && std::ranges::none_of(node.operands, varies) &&
         std::ranges::none_of(node.results, varies)) {
-      for (const auto& [name, attribute] : node.attributes) {
-        if (bounded(attribute) != attribute && attribute.index() != Attribute(0.0).index())
-          refuse(node);
-      }
+      for_each_size(next.attributes, [&](const Size& size) {
+        if (has_count(size)) refuse(node);
+      });
       graph_->nodes.push_back(next);
       return;
     }
     if (is_full) return rewrite_literal(node);
     if (packed_ && rewrite_by_position(node, next)) return;
     mask_operands(node, next.operands);
-    for (auto& [name, attribute] : next.attributes) attribute = bounded(attribute);
+    for_each_size(next.attributes, [&](Size& size) { size = bounded(size); });
     // The rows are guarded where they are picked, and other operands where they meet the rows.
-    const bool picks = node.op->name == "koila::take" && !varies(node.operands[0]);
+    const bool picks = node.op->is(Builtin::take) && !varies(node.operands[0]);
     for (std::size_t i = 0; !picks && varies(node.results[0]) && i < node.operands.size(); ++i) {
       if (!varies(node.operands[i]) && !literals_.contains(node.operands[i]))
         next.operands[i] = guarded(next.operands[i]);
@@ -125,7 +124,7 @@ class Resolver {
   /// Rewrites a node that works along the rows, and that finds the real ones where they would be
   /// without the spare ones. False for any other.
   bool rewrite_by_position(const Node& node, const Node& next) {
-    const std::string& op = node.op->name;
+    const Operator& op = *node.op;
     const Signature s(*graph_, node);
     const auto made = [&](std::size_t i, Expr value, std::optional<Cut> cut) {
       renamed_[node.results[i]] = value.id;
@@ -134,28 +133,32 @@ class Resolver {
       return true;
     };
     const Part whole{1, selection_.count, 1};
-    if (op == "aten::arange" && s.out().shape[0] == selection_.count)
+    if (op.is(Builtin::arange) && s.out().shape[0] == selection_.count)
       return made(0, rows().repeats, Cut{0, whole});
-    if (!node.attributes.contains("dim") || node.operands.empty()) return false;
+    const bool picks = op.is(Builtin::take) || op.is(Builtin::gather);
+    if (!picks && !op.scans && !op.is(Builtin::scatter_add) && !op.is(Builtin::topk)) return false;
     const int dim = s.dim();
-    const auto run = [&] { return builder_[builder_.clone(next, next.operands)[0]]; };
-    if ((op == "koila::take" || op == "aten::gather") && packed_dim(node.operands[0]) == dim) {
+    if (picks && packed_dim(node.operands[0]) == dim) {
       std::optional<Cut> cut = tracker_.cut_of(node.operands[1]);
       if (cut) cut->dim = dim;
-      return made(0, run(), cut);
+      return made(0, builder_[builder_.clone(next, next.operands)[0]], cut);
     }
     const Cut cut{dim, whole};
     if (tracker_.cut_of(node.operands[0]) != cut) return false;
     const auto tidy = [&](Expr x) { return take(x, dim, rows().repeats); };
-    if (op == "aten::cumsum" || op == "koila::suppress") return made(0, tidy(run()), cut);
-    if (op == "aten::scatter_add") {
+    if (op.scans) {
+      const std::vector<ValueId> results = builder_.clone(next, next.operands);
+      for (std::size_t i = 0; i < results.size(); ++i) made(i, tidy(builder_[results[i]]), cut);
+      return true;
+    }
+    if (op.is(Builtin::scatter_add)) {
       std::vector<ValueId> operands = next.operands;
       if (tracker_.cut_of(node.operands[1])) {
         operands[2] = masked(builder_[operands[2]], *tracker_.cut_of(node.operands[1]), 0).id;
       }
       return made(0, tidy(builder_[builder_.clone(next, operands)[0]]), cut);
     }
-    if (op != "aten::topk" || s.get<Size>("k") != selection_.count) return false;
+    if (!op.is(Builtin::topk) || s.get<Size>("k") != selection_.count) return false;
 
     // Spare rows sort last: as the worst value, and as the later among equals.
     const bool largest = s.get<bool>("largest");
@@ -190,13 +193,8 @@ class Resolver {
     return size.symbols().contains(selection_.count);
   }
 
-  [[nodiscard]] Attribute bounded(Attribute attribute) const {
-    if (auto* size = std::get_if<Size>(&attribute))
-      *size = size->substitute(selection_.count, bound_);
-    if (auto* shape = std::get_if<Shape>(&attribute)) {
-      for (Size& size : *shape) size = size.substitute(selection_.count, bound_);
-    }
-    return attribute;
+  [[nodiscard]] Size bounded(const Size& size) const {
+    return size.substitute(selection_.count, bound_);
   }
 
   /// Every value with the count in its shape must be on the trail, and only in one dimension.
@@ -207,15 +205,15 @@ class Resolver {
     if (varying > 1) refuse(node);
     if (varying == 0 || tracker_.cut_of(value)) return;
     const auto dim = std::ranges::find(shape, Size(selection_.count));
-    const bool repeats =
-        node.op->builtin == Operator::Builtin::full || node.op->name == "aten::expand";
+    const bool repeats = node.op->is(Builtin::full) || node.op->is(Builtin::expand);
     if (dim == shape.end() || !repeats) refuse(node);
     tracker_.start(*graph_, value, static_cast<int>(dim - shape.begin()));
   }
 
   void rewrite_literal(const Node& node) {
     const Type type = graph_->type(node.results[0]);
-    const Shape shape = std::get<Shape>(bounded(type.shape));
+    Shape shape = type.shape;
+    for (Size& size : shape) size = bounded(size);
     const Scalar literal = literal_of(node);
     const Size* size = std::get_if<Size>(&literal);
     track_axis(node, node.results[0]);
@@ -246,7 +244,7 @@ class Resolver {
   void mask_operands(const Node& node, std::vector<ValueId>& operands) {
     const AxisTracker::Step step = tracker_.follow(*graph_, node);
     if (step == AxisTracker::Step::apart || step == AxisTracker::Step::along) return;
-    if (node.op->name == "aten::scatter_add" && !tracker_.cut_of(node.operands[0])) {
+    if (node.op->is(Builtin::scatter_add) && !tracker_.cut_of(node.operands[0])) {
       operands[2] = masked(node.operands[2], 0);
       return;
     }

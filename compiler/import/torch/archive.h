@@ -8,10 +8,13 @@
 
 namespace koila {
 
+constexpr std::string_view kForeignArchive =
+    "this is a zip archive, but not one of PyTorch's models. Convert the model to ONNX";
+
 /// The zip file that PyTorch saves to. Entries are views of the file, and nothing is inflated.
 class Archive {
  public:
-  /// Throws Error if it is cut short or damaged.
+  /// Throws Error if it is cut short, damaged or not PyTorch's.
   explicit Archive(const Blob& file);
 
   /// By their names inside the one folder that holds them all. A compressed entry has no bytes.

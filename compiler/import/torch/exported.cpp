@@ -3,12 +3,11 @@
 #include "compiler/import/torch/exported.h"
 
 #include <algorithm>
-#include <limits>
-#include <nlohmann/json.hpp>
 #include <set>
 
 #include "compiler/import/context/stack_trace.h"
 #include "compiler/import/torch/aten/assumptions.h"
+#include "compiler/import/torch/exported_graph.h"
 #include "compiler/import/torch/shared_storage.h"
 #include "runtime/support/fail.h"
 
@@ -27,220 +26,11 @@ Json parse(std::string_view text) {
   });
 }
 
-/// The one member of a union.
-std::pair<std::string, const Json&> choice(const Json& json) {
-  if (!json.is_object() || json.size() != 1) fail("its graph has a value of no single kind");
-  return {json.begin().key(), json.begin().value()};
-}
-
-std::int64_t integer(const Json& json) {
-  if (!json.is_number_integer())
-    fail("its graph has ", json.type_name(), " where an integer belongs");
-  return json.get<std::int64_t>();
-}
-
-/// The file numbers element types in its own way.
-std::int64_t scalar_type(const Json& json) {
-  const std::int64_t code = integer(json);
-  return code == 13 ? aten_code(DType::bf16) : std::max<std::int64_t>(code, 0) - 1;
-}
-
-double real(const Json& json) {
-  if (!json.is_string()) return json.get<double>();
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  return json == "Infinity"    ? kInfinity
-         : json == "-Infinity" ? -kInfinity
-                               : std::numeric_limits<double>::quiet_NaN();
-}
-
 Ints constants(const Json& sizes) {
   Ints values;
   for (const Json& size : sizes) values.push_back(integer(size.at("as_int")));
   return values;
 }
-
-/// "torch.ops.aten.add.Tensor" is "aten::add", and so is "_operator.add".
-std::string operator_name(const std::string& target) {
-  static const std::map<std::string, std::string> python{{"_operator.truediv", "aten::div"},
-                                                         {"_operator.mod", "aten::remainder"},
-                                                         {"_operator.and_", "aten::__and__"},
-                                                         {"_operator.or_", "aten::__or__"},
-                                                         {"_operator.getitem", "aten::__getitem__"},
-                                                         {"torch.sym_max", "prim::max"},
-                                                         {"torch.sym_min", "prim::min"},
-                                                         {"torch.sym_int", "aten::Int"},
-                                                         {"torch.sym_float", "aten::Float"},
-                                                         {"torch.sym_not", "aten::__not__"}};
-  if (python.contains(target)) return python.at(target);
-  if (target.starts_with("_operator.") || target.starts_with("math."))
-    return "aten::" + target.substr(target.find('.') + 1);
-  const std::size_t dot = target.find('.', 10);
-  // "prim::" is for TorchScript's own nodes, whose form LibTorch has checked.
-  if (target.starts_with("prim::") || target.starts_with("torch.ops.prim.")) {
-    if (target.starts_with("torch.ops.prim.device.")) return "prim::device";
-    fail("the operator ", target, " is not supported");
-  }
-  if (!target.starts_with("torch.ops.") || dot == std::string::npos) return target;
-  return target.substr(10, dot - 10) +
-         "::" + target.substr(dot + 1, target.find('.', dot + 1) - dot - 1);
-}
-
-/// The innermost of "key,path,class;key,path,class", and the node's own name.
-std::string source_of(const Json& node) {
-  const std::string stack = node.at("metadata").value("nn_module_stack", "");
-  const std::size_t start = stack.find(',', stack.rfind(';') + 1) + 1;
-  const std::string path = stack.substr(start, stack.find(',', start) - start);
-  const std::string name =
-      node.value("name", Json()).is_string() ? node.at("name") : node.at("target");
-  return path.empty() ? name : path + "/" + name;
-}
-
-/// A result's type, if it is one that PyTorch's default type can be.
-std::optional<DType> floating_result(const Json& node, const Json& graph) {
-  const Json& outputs = node.at("outputs");
-  if (outputs.empty() || !outputs[0].contains("as_tensor")) return {};
-  const std::string name = outputs[0].at("as_tensor").at("name");
-  if (!graph.contains("tensor_values") || !graph.at("tensor_values").contains(name)) return {};
-  const std::int64_t code = scalar_type(graph.at("tensor_values").at(name).at("dtype"));
-  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
-    if (code == aten_code(dtype)) return dtype;
-  }
-  return {};
-}
-
-/// Reads one graph, whose names are its own.
-class GraphReader {
- public:
-  explicit GraphReader(std::size_t& variable_count) : variable_count_(&variable_count) {}
-
-  AtenVariable variable(const std::string& name) {
-    const auto [found, added] = variables_.try_emplace(name, *variable_count_);
-    if (added) ++*variable_count_;
-    return {found->second};
-  }
-
-  AtenValue value(const Json& json) {
-    const auto [kind, held] = choice(json);
-    if (kind == "as_tensor") return {variable(held.at("name"))};
-    if (kind == "as_name") return {variable(held)};
-    if (kind == "as_int") return {Size(integer(held))};
-    if (kind == "as_float") return {real(held)};
-    if (kind == "as_bool") return {held.get<bool>()};
-    if (kind == "as_string") return {held.get<std::string>()};
-    if (kind == "as_scalar_type") return {Size(scalar_type(held))};
-    if (kind == "as_none" || kind == "as_device" || kind == "as_layout" ||
-        kind == "as_memory_format")
-      return {};
-    if (held.is_object() && (kind.starts_with("as_sym_") || kind == "as_optional_tensor"))
-      return value(held);
-    if (!held.is_array() || !kind.ends_with("s"))
-      fail("arguments of the kind ", kind, " are not supported");
-    std::vector<AtenValue> items;
-    for (const Json& item : held) items.push_back(value({{kind.substr(0, kind.size() - 1), item}}));
-    return list_of(std::move(items));
-  }
-
-  void add_nodes(const Json& graph, AtenBlock& block) {
-    for (const Json& json : graph.at("nodes")) {
-      AtenNode node{operator_name(json.at("target")), source_of(json)};
-      if (node.op == "aten::_assert_scalar" || node.op.starts_with("aten::sym_constrain_range"))
-        continue;
-      for (const Json& input : json.at("inputs")) {
-        if (input.at("arg").contains("as_graph")) {
-          node.blocks.push_back(inner_block(input.at("arg").at("as_graph").at("graph")));
-        } else {
-          node.arguments.push_back({input.at("name"), value(input.at("arg"))});
-        }
-      }
-      node.result_dtype = floating_result(json, graph);
-      add_results(json.at("outputs"), node);
-      if (!node.blocks.empty()) adapt_control(node);
-      block.nodes.push_back(std::move(node));
-      if (!json.at("target").get<std::string>().starts_with("torch.ops."))
-        arithmetic_.insert(block.nodes.size() - 1);
-    }
-    for (const Json& output : graph.at("outputs")) block.outputs.push_back(value(output));
-    remove_checks(block);
-  }
-
- private:
-  AtenBlock inner_block(const Json& graph) {
-    GraphReader reader(*variable_count_);
-    AtenBlock block;
-    for (const Json& input : graph.at("inputs"))
-      block.inputs.push_back(reader.result(reader.value(input)));
-    reader.add_nodes(graph, block);
-    return block;
-  }
-
-  AtenVariable result(const AtenValue& value) {
-    return value.as<AtenVariable>() != nullptr ? *value.as<AtenVariable>()
-                                               : AtenVariable{(*variable_count_)++};
-  }
-
-  void add_results(const Json& outputs, AtenNode& node) {
-    node.unpacks = outputs.size() > 1;
-    for (const Json& output : outputs) {
-      const AtenValue held = value(output);
-      const auto* list = held.as<std::shared_ptr<AtenList>>();
-      node.unpacks = node.unpacks || list != nullptr;
-      for (const AtenValue& each : list != nullptr ? (*list)->items : std::vector{held})
-        node.results.push_back(result(each));
-    }
-  }
-
-  /// torch.cond, and the blocks of `with torch.no_grad()` and `with torch.autocast(enabled=False)`.
-  static void adapt_control(AtenNode& node) {
-    std::vector<AtenArgument>& arguments = node.arguments;
-    const auto is_off = [&](std::size_t i) {
-      return i < arguments.size() && arguments[i].value.as<bool>() != nullptr &&
-             !*arguments[i].value.as<bool>();
-    };
-    if (node.op == "higher_order::cond" && arguments.size() == 2) {
-      const AtenValue operands = arguments[1].value;
-      if (operands.as<std::shared_ptr<AtenList>>() == nullptr) return;
-      arguments.pop_back();
-      for (const AtenValue& each : (*operands.as<std::shared_ptr<AtenList>>())->items)
-        arguments.push_back({"", each});
-      node.op = "prim::If";
-    } else if (node.op == "higher_order::wrap_with_autocast" && is_off(2) &&
-               arguments.size() >= 4) {
-      arguments.erase(arguments.begin(), arguments.begin() + 4);
-      node.op = "prim::Call";
-    } else if (node.op == "higher_order::wrap_with_set_grad_enabled" && is_off(0)) {
-      arguments.erase(arguments.begin());
-      node.op = "prim::NoGrad";
-    }
-  }
-
-  static void mark(const AtenValue& value, std::set<std::size_t>& read) {
-    if (const auto* variable = value.as<AtenVariable>()) read.insert(variable->id);
-    if (const auto* list = value.as<std::shared_ptr<AtenList>>()) {
-      for (const AtenValue& item : (*list)->items) mark(item, read);
-    }
-  }
-
-  /// Arithmetic that only fed an assertion would ask for sizes that depend on the data.
-  void remove_checks(AtenBlock& block) const {
-    std::set<std::size_t> read;
-    for (const AtenValue& output : block.outputs) mark(output, read);
-    std::vector<AtenNode> kept;
-    for (std::size_t i = block.nodes.size(); i-- > 0;) {
-      AtenNode& node = block.nodes[i];
-      if (arithmetic_.contains(i) &&
-          std::ranges::none_of(node.results, [&](auto x) { return read.contains(x.id); }))
-        continue;
-      for (const AtenArgument& argument : node.arguments) mark(argument.value, read);
-      kept.push_back(std::move(node));
-    }
-    block.nodes.assign(std::make_move_iterator(kept.rbegin()),
-                       std::make_move_iterator(kept.rend()));
-  }
-
-  std::size_t* variable_count_;
-  std::map<std::string, std::size_t> variables_;
-  std::set<std::size_t> arithmetic_;  // positions of nodes
-};
 
 DeclaredInput declare(const std::string& name, const Json& meta) {
   DeclaredInput input{name, aten_dtype(scalar_type(meta.at("dtype"))), std::vector<DeclaredDim>()};
@@ -457,7 +247,7 @@ Exported read_program(const Archive& archive, const std::string& model) {
   const Json& graph = module.at("graph");
   AtenProgram program;
   std::size_t variable_count = 0;
-  GraphReader reader(variable_count);
+  Variables variables{&variable_count};
   WeightReader weights(archive, model);
   const std::set<std::string> read = names_read(graph);
   std::map<std::string, AtenVariable> buffers;
@@ -466,7 +256,7 @@ Exported read_program(const Archive& archive, const std::string& model) {
     if (kind == "parameter" || kind == "buffer" || kind == "tensor_constant") {
       const std::string name = spec.at(kind + "_name");
       const std::string placeholder = spec.at("arg").at("name");
-      const AtenVariable variable = reader.variable(placeholder);
+      const AtenVariable variable = variables.named(placeholder);
       weights.add(program, variable, name,
                   kind == "parameter" ? Role::parameter
                   : kind == "buffer"  ? Role::state
@@ -476,13 +266,13 @@ Exported read_program(const Archive& archive, const std::string& model) {
     } else if (kind == "user_input" && spec.at("arg").contains("as_tensor")) {
       const std::string name = spec.at("arg").at("as_tensor").at("name");
       program.inputs.push_back(declare(name, graph.at("tensor_values").at(name)));
-      program.body.inputs.push_back(reader.variable(name));
+      program.body.inputs.push_back(variables.named(name));
     } else if (kind != "constant_input" &&
                (kind != "user_input" || !spec.at("arg").contains("as_none"))) {
       fail("inputs that are not tensors are not supported");
     }
   }
-  reader.add_nodes(graph, program.body);
+  read_nodes(graph, variables, program.body);
   read_outputs(module, buffers, program.body);
   return {std::move(program), std::move(json), std::move(weights.placements)};
 }

@@ -1,7 +1,7 @@
 find_package(Protobuf CONFIG REQUIRED)
 find_package(ONNX REQUIRED)
 
-koila_test(import unit LINK koila_import ONNX::onnx protobuf::libprotobuf)
+koila_test(import unit LINK koila_import koila_test_zip  ONNX::onnx protobuf::libprotobuf)
 
 # For the Python tests in this folder.
 add_executable(import_server)

@@ -29,6 +29,19 @@ class Rows(nn.Module):
         return {"loss": loss, "rows": rows, "columns": ranked.t(), "fewer": fewer.flatten()}
 
 
+class RunningMaximum(Rows):
+    def forward(self, x):
+        best, places = self.layer(x)[x[:, 0] > 0].cummax(0)
+        return {"loss": (best.sin() * places).sum()}
+
+
+def test_a_scan_runs_along_selected_rows(koila, tmp_path):
+    torch.manual_seed(0)
+    module = RunningMaximum()
+    path = save(module, {"x": torch.randn(9, 3)}, "trace", tmp_path)
+    check_step(koila, path, module, {"x": torch.randn(20, 3)}, chunk=7)
+
+
 @pytest.mark.parametrize("way", ["onnx", "trace", "pt2"])
 def test_selected_rows_are_sorted_sliced_and_returned(koila, tmp_path, way):
     torch.manual_seed(0)

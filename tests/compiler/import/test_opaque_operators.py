@@ -26,7 +26,7 @@ def whole(m, x, k):
     rows = x.flatten(1)[:, :6]
     square = x[:, 0] @ x[:, 0].mT + torch.eye(6)
     return [
-        *x.cummax(0),
+        *x.cummin(0),
         x.logcumsumexp(2),
         x.median(1).values,
         x.unfold(2, 3, 2),
@@ -52,8 +52,8 @@ def sampled(m, x, k):
     [
         (pointwise, "trace", "aten::atan2, aten::digamma"),
         (pointwise, "pt2", "aten::atan2, aten::digamma"),
-        (whole, "trace", "aten::cummax (runs whole)"),
-        (whole, "pt2", "aten::cummax (runs whole)"),
+        (whole, "trace", "aten::cummin (runs whole)"),
+        (whole, "pt2", "aten::cummin (runs whole)"),
         (sampled, "trace", "aten::grid_sampler"),
         (sampled, "onnx", "aten::grid_sampler"),
     ],

@@ -1,5 +1,7 @@
 """What PyTorch's files mean, and what is said of those that are not models."""
 
+import zipfile
+
 import pytest
 import torch
 from import_client import RefusalError
@@ -37,6 +39,17 @@ def inputs():
     return {"x": torch.randn(5, 4)}
 
 
+def write_zip(path, entries):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in entries.items():
+            archive.writestr(name, data)
+
+
+def export_compressed(path):
+    with zipfile.ZipFile(save(Model(), {"x": torch.randn(5, 4)}, "pt2", path.parent)) as archive:
+        write_zip(path, {name: archive.read(name) for name in archive.namelist()})
+
+
 @pytest.mark.parametrize(
     ("write", "words"),
     [
@@ -49,6 +62,9 @@ def inputs():
         ),
         (lambda path: torch.save(nn.Linear(2, 2), path), "pickled module"),
         (lambda path: save_file({"a": torch.ones(1)}, path), "safetensors"),
+        (lambda path: write_zip(path, {"config.json": "{}"}), "not one of PyTorch's models"),
+        (lambda path: write_zip(path, {"model/config.json": "{}"}), "not one of PyTorch's models"),
+        (export_compressed, "is compressed"),
         (lambda path: torch.jit.script(Stateful()).save(path), "__setstate__"),
     ],
 )

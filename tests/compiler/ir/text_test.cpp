@@ -5,6 +5,7 @@
 #include "compiler/ir/builder.h"
 #include "compiler/ir/verify.h"
 #include "compiler/ops/math.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {
@@ -13,11 +14,12 @@ TEST_CASE("the text form reads back, odd names too") {
   const std::string text = R"(dim N = 7
 guard [2, N] <= at "norm"
 %0 = input "x \22\0a" : f32[N, 3] batch_axis 0
-%1 = parameter "w" : f32[3, 4] alias "tied"
+%1 = parameter "w" : f32[3, 4] alias "tied" reached_by "y"
 %2 = aten::matmul(%0, %1) : f32[N, 4] at "/head"
 %3, %4 = aten::split(%2) {dim=1, lengths=[1, 3]} : f32[N, 1], f32[N, 3]
 %5 = aten::full() {dtype=f32, shape=[], value=(2*N)} : f32[]
 %6 = aten::full() {dtype=f64, shape=[], value=-inf} : f64[]
+%7 = aten::exp(%4) {a={operand, none, {1.5, (N)}, {}, i64[N]}} : f32[N, 3] at "/e" pinned
 output "y" = %4
 )";
   CHECK(to_text(parse_graph(text)) == text);

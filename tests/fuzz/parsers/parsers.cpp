@@ -13,6 +13,7 @@
 #include "runtime/plan/plan_file.h"
 #include "runtime/support/budget.h"
 #include "runtime/support/fail.h"
+#include "tests/support/parse_graph.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/zip_bytes.h"
 

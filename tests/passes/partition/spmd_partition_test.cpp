@@ -7,6 +7,7 @@
 #include "tests/exact/job.h"
 #include "tests/exact/random_graph.h"
 #include "tests/exact/reference.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

@@ -41,7 +41,8 @@ bool check_staged(const Job& job, const Problem& problem, const Compiled& compil
   }
   check_close(all, problem.wanted, tolerance);
   return std::ranges::any_of(compiled.plan.main.schedules[0].body, [](const Step& step) {
-    return std::holds_alternative<Sweep>(step) && is_pipeline_loop(std::get<Sweep>(step));
+    return std::holds_alternative<Sweep>(step) &&
+           std::get<Sweep>(step).kind == Sweep::Kind::pipelined;
   });
 }
 

@@ -4,6 +4,7 @@
 #include "runtime/cost/simulate.h"
 #include "runtime/support/fail.h"
 #include "tests/passes/inspection.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

@@ -3,6 +3,7 @@
 #include "passes/transform/pattern_fusion.h"
 #include "passes/transform/simplify.h"
 #include "tests/passes/inspection.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

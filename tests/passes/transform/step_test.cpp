@@ -5,6 +5,7 @@
 
 #include "passes/transform/attach_loss.h"
 #include "tests/passes/inspection.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

@@ -1,12 +1,12 @@
 #include <doctest/doctest.h>
 
-#include "compiler/ir/text.h"
 #include "koila/distributed.h"
 #include "runtime/collectives/c10d/backends.h"
 #include "runtime/execute/tensor_file.h"
 #include "runtime/plan/plan_file.h"
 #include "tests/exact/job.h"
 #include "tests/exact/reference.h"
+#include "tests/support/parse_graph.h"
 
 namespace koila {
 namespace {

@@ -128,6 +128,9 @@ void add_aten_reductions(AtenTable& t) {
   t.add("topk sort argsort", ordered);
   t.add("norm linalg_norm linalg_vector_norm frobenius_norm", vector_norm);
   t.add("cumsum", [](AtenCall& c) -> R { return cumsum(summand(c), c.dim()); });
+  t.add("cummax", [](AtenCall& c) -> R {
+    return c.context.nodes("aten::cummax", {c.x()}, {{"dim", Size(c.dim())}});
+  });
   t.add("cumprod", [](AtenCall& c) -> R { return cumulative_product(summand(c), c.dim()); });
   t.add("softmax _softmax _safe_softmax log_softmax _log_softmax", soft);
   t.add("diff", [](AtenCall& c) -> R {

@@ -31,21 +31,21 @@ std::vector<Link> links_between(ImportContext& context, Expr view, Expr base) {
 /// The link's operand, after `part` is written to its result.
 std::optional<Expr> written_back(ImportContext& context, const Link& link, Expr part) {
   const Signature s(context.graph(), link.node);
-  const std::string& op = link.node.op->name;
+  const Operator& op = *link.node.op;
   const Expr whole = context[link.node.operands[0]];
-  if (op == "aten::reshape") return reshape(part, whole.shape());
-  if (op == "aten::permute") return permute(part, inverse(s.dims()));
-  if (op == "koila::take")
+  if (op.is(Builtin::reshape)) return reshape(part, whole.shape());
+  if (op.is(Builtin::permute)) return permute(part, inverse(s.dims()));
+  if (op.is(Builtin::take))
     return put_many(whole, s.dim(), {squeeze(context[link.node.operands[1]], 1)}, part,
                     Scattering::write_once);
-  if (op == "aten::narrow") {
+  if (op.is(Builtin::narrow)) {
     const Size& start = s.get<Size>("start");
     const Size end = start + part.size(s.dim());
     return cat({narrow(whole, s.dim(), 0, start), part,
                 narrow(whole, s.dim(), end, whole.size(s.dim()) - end)},
                s.dim());
   }
-  if (op != "aten::split") return {};
+  if (!op.is(Builtin::split)) return {};
   std::vector<Expr> parts;
   parts.reserve(link.node.results.size());
   for (const ValueId result : link.node.results) parts.push_back(context[result]);

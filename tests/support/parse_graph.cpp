@@ -1,14 +1,17 @@
+#include "tests/support/parse_graph.h"
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 
 #include "compiler/ir/operator.h"
-#include "compiler/ir/text.h"
 #include "runtime/plan/role.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
+
+constexpr int kMaxListDepth = 8;
 
 class Scanner {
  public:
@@ -95,7 +98,15 @@ class Scanner {
     return value;
   }
 
-  Attribute attribute() {
+  Attribute attribute(int depth = 0) {
+    if (accept("{")) {
+      if (depth == kMaxListDepth) fail("lists nest more than ", kMaxListDepth, " deep");
+      AttributeList all;
+      list("}", [&] { all.items.push_back(attribute(depth + 1)); });
+      return all;
+    }
+    if (keyword("none")) return std::monostate();
+    if (keyword("operand")) return NextOperand();
     if (sees("\"")) return quoted();
     if (sees("[")) return shape();
     if (sees("(")) return size();
@@ -103,7 +114,7 @@ class Scanner {
     if (text == "true" || text == "false") return text == "true";
     if (text.find_first_not_of("-0123456789") == std::string_view::npos) return parse_size(text);
     if (std::isalpha(static_cast<unsigned char>(text[0])) != 0 && text != "inf" && text != "nan") {
-      return parse_dtype(text);
+      return sees("[") ? Attribute(Type{parse_dtype(text), shape()}) : parse_dtype(text);
     }
     return number<double>(text);
   }
@@ -196,6 +207,7 @@ class GraphParser {
       graph_.leaves.back().batch_axis = wrap_dim(Scanner::number<int>(in_.word()), value.rank());
     }
     while (in_.keyword("alias")) graph_.leaves.back().aliases.push_back(in_.quoted());
+    while (in_.keyword("reached_by")) graph_.leaves.back().reached_by.push_back(in_.quoted());
     return value.id;
   }
 
@@ -212,6 +224,8 @@ class GraphParser {
     std::vector<Type> stated;
     for (bool more = in_.accept(":"); more; more = in_.accept(",")) stated.push_back(in_.type());
     if (in_.keyword("at")) node.source = in_.quoted();
+
+    node.pinned = in_.keyword("pinned");
     if (in_.keyword("begin")) {
       node.body = std::make_shared<const Graph>(GraphParser(in_, depth_ + 1).parse());
     }

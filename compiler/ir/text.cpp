@@ -38,6 +38,15 @@ struct AttributeText {
   std::string operator()(const std::string& value) const { return in_quotes(value); }
   std::string operator()(DType value) const { return concat(value); }
   std::string operator()(const Shape& value) const { return concat(value); }
+  std::string operator()(const Type& value) const { return concat(value); }
+  std::string operator()(std::monostate /*none*/) const { return "none"; }
+  std::string operator()(NextOperand /*place*/) const { return "operand"; }
+  std::string operator()(const AttributeList& list) const {
+    std::string text;
+    for (const Attribute& item : list.items)
+      text += (text.empty() ? "" : ", ") + std::visit(*this, item);
+    return "{" + text + "}";
+  }
 };
 
 void print(std::ostream& out, const Graph& graph, const std::string& indent) {
@@ -66,6 +75,7 @@ void print(std::ostream& out, const Graph& graph, const std::string& indent) {
         << graph.type(leaf.value);
     if (leaf.batch_axis) out << " batch_axis " << *leaf.batch_axis;
     for (const std::string& alias : leaf.aliases) out << " alias " << in_quotes(alias);
+    for (const std::string& output : leaf.reached_by) out << " reached_by " << in_quotes(output);
     out << '\n';
   }
   for (const Node& node : graph.nodes) {
@@ -79,7 +89,8 @@ void print(std::ostream& out, const Graph& graph, const std::string& indent) {
     });
     out << (node.attributes.empty() ? "" : "}") << (node.results.empty() ? "" : " : ");
     list(node.results, [&](ValueId id) { out << graph.type(id); });
-    if (!node.source.empty()) out << " at " << in_quotes(node.source);
+    if (!label(node).empty()) out << " at " << in_quotes(label(node));
+    if (node.pinned) out << " pinned";
     out << (node.body ? " begin\n" : "\n");
     if (node.body) {
       print(out, *node.body, indent + "  ");
