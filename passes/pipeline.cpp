@@ -14,6 +14,7 @@
 #include "passes/transform/pattern_fusion.h"
 #include "passes/transform/pin.h"
 #include "passes/transform/precision.h"
+#include "passes/transform/pullbacks.h"
 #include "passes/transform/rewriter.h"
 #include "passes/transform/simplify.h"
 #include "passes/transform/split_accumulation.h"
@@ -55,6 +56,8 @@ const std::vector<Pass>& passes() {
        [](Graph graph, const PlanOptions& options, bool is_eval) {
          const auto variables =
              is_eval ? std::vector<ValueId>{} : choose_variables(graph, options.objective);
+         graph =
+             store_as_gradients(expand_pullbacks(std::move(graph)), options.objective.gradients);
          return remove_dead(drop_custom_gradients(differentiate(std::move(graph), variables)));
        }},
       {"simplify-step", optional_pass<simplify>},

@@ -76,6 +76,9 @@ enum class Builtin : std::uint8_t {
   split,
   take,
   topk,
+  // These are gone once the graph is differentiated.
+  pullback,
+  variable,
 };
 
 /// All that the compiler knows of an operator.

@@ -17,6 +17,7 @@ void define_matmul(OperatorTable& table);
 void define_opaque(OperatorTable& table);
 void define_pointwise(OperatorTable& table);
 void define_pooling(OperatorTable& table);
+void define_pullback(OperatorTable& table);
 void define_reductions(OperatorTable& table);
 void define_rows(OperatorTable& table);
 void define_slide(OperatorTable& table);

@@ -16,6 +16,7 @@ const OperatorTable& operators() {
     define_opaque(all);
     define_pointwise(all);
     define_pooling(all);
+    define_pullback(all);
     define_reductions(all);
     define_rows(all);
     define_slide(all);

@@ -14,26 +14,6 @@
 namespace koila {
 namespace {
 
-/// Undoes broadcasting.
-Expr sum_to(Expr gradient, const Shape& shape) {
-  const int added = gradient.rank() - static_cast<int>(shape.size());
-  Dims dims;
-  for (int d = 0; d < gradient.rank(); ++d) {
-    if (d < added || shape[d - added] == 1) dims.push_back(d);
-  }
-  // Sizes that only a guard makes equal keep their spelling. A reshape from one to the other would
-  // have no factors, and so be a barrier.
-  const Expr total = sum(gradient, dims);
-  const auto equal = [&](const Size& a, const Size& b) {
-    return total.builder->hint(a) == total.builder->hint(b);
-  };
-  Shape own = total.shape();
-  own.erase(own.begin(), own.begin() + std::max(added, 0));
-  if (!std::ranges::equal(own, shape, equal)) return reshape(total, shape);
-  for (std::size_t d = 0; d < own.size(); ++d) total.builder->require_equal(own[d], shape[d]);
-  return reshape(total, own);
-}
-
 std::vector<bool> depends_on(const Graph& graph, const std::vector<ValueId>& variables) {
   std::vector<bool> varies(graph.types.size());
   for (const ValueId variable : variables) varies[index(variable)] = true;
@@ -215,6 +195,25 @@ class Differentiator {
 };
 
 }  // namespace
+
+Expr sum_to(Expr gradient, const Shape& shape) {
+  const int added = gradient.rank() - static_cast<int>(shape.size());
+  Dims dims;
+  for (int d = 0; d < gradient.rank(); ++d) {
+    if (d < added || shape[d - added] == 1) dims.push_back(d);
+  }
+  // Sizes that only a guard makes equal keep their spelling. A reshape from one to the other would
+  // have no factors, and so be a barrier.
+  const Expr total = sum(gradient, dims);
+  const auto equal = [&](const Size& a, const Size& b) {
+    return total.builder->hint(a) == total.builder->hint(b);
+  };
+  Shape own = total.shape();
+  own.erase(own.begin(), own.begin() + std::max(added, 0));
+  if (!std::ranges::equal(own, shape, equal)) return reshape(total, shape);
+  for (std::size_t d = 0; d < own.size(); ++d) total.builder->require_equal(own[d], shape[d]);
+  return reshape(total, own);
+}
 
 Graph differentiate(Graph graph, const std::vector<ValueId>& variables) {
   OutputReach reach(graph.types.size());

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "compiler/ir/graph.h"
+#include "compiler/ir/builder.h"
 
 namespace koila {
 
@@ -15,5 +15,8 @@ namespace koila {
 /// With no variables there is no backward part. A parameter that the loss does not depend on gets
 /// no gradient, and a note.
 Graph differentiate(Graph graph, const std::vector<ValueId>& variables);
+
+/// Undoes broadcasting.
+Expr sum_to(Expr gradient, const Shape& shape);
 
 }  // namespace koila

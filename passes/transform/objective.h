@@ -26,7 +26,8 @@ struct Objective {
   std::vector<std::string> grad_inputs;
   std::vector<std::string> freeze;  // globs
   std::vector<std::string> train;
-  bool guess_loss = true;  // where none is named; else the loss is the caller's
+  bool guess_loss = true;              // where none is named; else the loss is the caller's
+  std::vector<std::string> gradients;  // outputs that a recorded backward part has made
 };
 
 /// The name of the loss among a graph's outputs, from choose_outputs on. No model can use it.

@@ -23,7 +23,6 @@ constexpr const char* kRecord = "record";
 struct Record : torch::CustomClassHolder {
   std::shared_ptr<Engine> engine;
   Entry* entry = nullptr;
-  Rethrow rethrow = nullptr;
   std::shared_ptr<SavedForward> saved;  // null if the program has no gradients
   std::vector<std::string> inputs;
   std::vector<std::string> parameters;
@@ -79,12 +78,7 @@ struct KoilaForward : torch::autograd::Function<KoilaForward> {
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const auto record =
         c10::static_intrusive_pointer_cast<Record>(context->saved_data.at(kRecord).toCapsule());
-    try {
-      return differentiate(record.get(), context, incoming);
-    } catch (const Error&) {
-      record->rethrow(std::current_exception());
-      throw;
-    }
+    return differentiate(record.get(), context, incoming);
   }
 
   static variable_list differentiate(const Record* record, AutogradContext* context,
@@ -124,13 +118,11 @@ struct KoilaForward : torch::autograd::Function<KoilaForward> {
 
 }  // namespace
 
-StepResult forward_in_autograd(const std::shared_ptr<Engine>& engine, const NamedTensors& inputs,
-                               Rethrow from_backward) {
+StepResult forward_in_autograd(const std::shared_ptr<Engine>& engine, const NamedTensors& inputs) {
   Entry& entry = engine->entry();
   const auto record = c10::make_intrusive<Record>();
   record->engine = engine;
   record->entry = &entry;
-  record->rethrow = from_backward;
   variable_list operands;
   for (const BufferId id : entry.ids(Role::input)) {
     const std::string& name = record->inputs.emplace_back(entry.buffer(id).name);

@@ -67,14 +67,12 @@ std::int64_t reserved_bytes(const Plan& plan, const RunnerOptions& options, c10:
          optimizer_bytes({plan, plan.main, hints_of(plan), {.cuda = device.is_cuda()}});
 }
 
-/// The budget and the device may not be those that the plan was compiled for. Borrowed weights stay
-/// as they are.
-Plan fitted(Plan plan, const RunnerOptions& options, BudgetState& budget, bool borrows) {
+/// The budget and the device may not be those that the plan was compiled for.
+Plan fitted(Plan plan, const RunnerOptions& options, BudgetState& budget) {
   Machine machine = this_machine(budget.pool().device().is_cuda());
   machine.threads = at::get_num_threads();
   const std::int64_t room =
-      borrows ? INT64_MAX
-              : budget.ledger().room() - std::max<std::int64_t>(options.reserve_bytes, 0);
+      budget.ledger().room() - std::max<std::int64_t>(options.reserve_bytes, 0);
   place_weights(plan, machine, room);
   return plan;
 }
@@ -170,15 +168,13 @@ void watch_reads(SavedForward& saved, const Request& request, const Weights& wei
 
 }  // namespace
 
-Engine::Engine(Plan plan, const WeightSource& source, const RunnerOptions& options,
-               NamedTensors borrowed)
+Engine::Engine(Plan plan, const WeightSource& source, const RunnerOptions& options)
     : budget_(budget_for(plan, options)),
       plan_(fitted(with_optimizer(std::move(plan), options, budget_.state().budget()), options,
-                   budget_.state(), !borrowed.empty())),
+                   budget_.state())),
       folders_{spill_folder(plan_), spill_folder(plan_)},
       weights_(plan_, source, budget_.state(),
-               reserved_bytes(plan_, options, budget_.state().pool().device()),
-               std::move(borrowed)),
+               reserved_bytes(plan_, options, budget_.state().pool().device())),
       main_(plan_, plan_.main, budget_.state().pool().device(), weights_.bytes()),
       random_{.seed = options.seed} {
   if (!plan_.eval) return;
@@ -263,6 +259,11 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
   BudgetState& budget = budget_.state();
   ScheduleCache& schedule_cache = request.entry->schedule_cache();
   if (coordinator_) coordinator_->prepare(request);
+  std::int64_t prepaid = 0;
+  for (const auto& [name, input] : request.inputs) {
+    if (request.prepaid.contains(name) && is_plain(input))
+      prepaid += charged_bytes(static_cast<std::int64_t>(input.nbytes()), input.is_cuda());
+  }
   for (std::int64_t restarts = 0;; ++restarts) {
     std::unique_ptr<Execution> execution;
     bool resumed = false;
@@ -281,12 +282,13 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
         execution.reset();
         const Ledger& ledger = budget.ledger();
         fitting = coordinator_ ? coordinator_->choose(request, ledger.room(), ledger.limit())
-                               : schedule_cache.choose(request.key, ledger.room(), ledger.limit());
+                               : schedule_cache.choose(request.key, ledger.room() + prepaid,
+                                                       ledger.limit() + prepaid);
         execution = std::make_unique<Execution>(request, fitting->choice, budget.pool(),
                                                 budget.open_account());
       }
       choice = fitting->choice;
-      return Claim{execution->account(), fitting->bytes};
+      return Claim{execution->account(), fitting->bytes - prepaid};
     });
     std::string cause;
     try {
@@ -361,6 +363,15 @@ std::optional<Engine::Stepped> Engine::take_step(Request request,
     advance_random_state(entry);
   });
   return suits ? std::optional(std::move(stepped)) : std::nullopt;
+}
+
+StepResult Engine::call(const NamedTensors& inputs, std::set<std::string> prepaid,
+                        std::function<void()> poll) {
+  const PlainModes modes;
+  Request request = request_for(main_, inputs);
+  request.prepaid = std::move(prepaid);
+  request.poll = std::move(poll);
+  return take_step(std::move(request), {}, nullptr).value().result;
 }
 
 Engine::Forwarded Engine::forward(Entry& entry, const NamedTensors& inputs, bool keep) {

@@ -22,8 +22,7 @@ class StepCoordinator;
 /// out, and commits those that complete. It knows nothing of autograd.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  Engine(Plan plan, const WeightSource& source, const RunnerOptions& options,
-         NamedTensors borrowed = {});
+  Engine(Plan plan, const WeightSource& source, const RunnerOptions& options);
 
   /// For a plan that was compiled with --ranks or --stages, before its first call.
   void join(std::shared_ptr<Group> group);
@@ -52,6 +51,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   /// The whole program. `output_gradients` is for one whose loss is the caller's.
   Stepped step(Entry& entry, const NamedTensors& inputs, const NamedTensors& output_gradients = {},
                Profile* profile = nullptr);
+
+  /// For a program that has only inputs and outputs. See Request for the other two.
+  StepResult call(const NamedTensors& inputs, std::set<std::string> prepaid,
+                  std::function<void()> poll);
 
   struct Forwarded {
     StepResult result;

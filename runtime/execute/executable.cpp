@@ -75,6 +75,7 @@ void Executable::run_backward(RunState& run) const {
 
 void Executable::run_block(std::span<const Item> items, RunState& run, int depth) {
   for (const Item& item : items) {
+    if (run.poll) run.poll();
     if (run.profile == nullptr || !item.call) {
       run_item(item, run, depth);
       continue;

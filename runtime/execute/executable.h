@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -22,6 +23,7 @@ struct RunState {
   Pool& pool;
   Ledger& ledger;
   Profile* profile = nullptr;
+  std::function<void()> poll;
   std::int64_t iterations = 0;
 };
 

@@ -31,17 +31,18 @@ Execution::Execution(const Request& request, const Choice& choice, Pool& pool,
       executable_(&entry_->executable(choice.schedule)),
       choice_(choice),
       folders_(request.folders),
+      poll_(request.poll),
       pool_(&pool),
       account_(std::move(account)),
       frame_(entry_->program(), entry_->program().schedules.at(choice.schedule),
              entry_->schedule_cache().bindings(request.key), pool) {}
 
-void Execution::give(BufferId id, const at::Tensor& tensor) {
+void Execution::give(BufferId id, const at::Tensor& tensor, bool prepaid) {
   if (is_spilled(entry_->buffer(id), choice_.streaming)) {
     frame_.alias(id, tensor, tensor.is_cpu());
   } else if (tensor.device() == pool_->device() && is_plain(tensor)) {
     const auto bytes = static_cast<std::int64_t>(tensor.nbytes());
-    aliased_.emplace_back(account_, charged_bytes(bytes, tensor.is_cuda()));
+    if (!prepaid) aliased_.emplace_back(account_, charged_bytes(bytes, tensor.is_cuda()));
     frame_.alias(id, tensor);
   } else {
     frame_.allocate(id);
@@ -51,7 +52,7 @@ void Execution::give(BufferId id, const at::Tensor& tensor) {
 
 void Execution::run(void (Executable::*part)(RunState&) const, Profile* profile) {
   SpillManager spill_manager(frame_, *pool_, folders_, choice_.streaming);
-  RunState run{frame_, spill_manager, choice_.chunks, *pool_, account_->ledger(), profile};
+  RunState run{frame_, spill_manager, choice_.chunks, *pool_, account_->ledger(), profile, poll_};
   (executable_->*part)(run);
   pool_->synchronize();
   chunks_ += run.iterations;
@@ -63,7 +64,7 @@ void Execution::run_forward(const Request& request, const Weights& weights, Prof
     const auto id = static_cast<BufferId>(i);
     const Buffer& buffer = buffers[i];
     if (buffer.role == Role::input) {
-      give(id, request.inputs.at(buffer.name));
+      give(id, request.inputs.at(buffer.name), request.prepaid.contains(buffer.name));
     } else if (buffer.role == Role::seed && is_floating(buffer.dtype)) {
       frame_.allocate(id);
       frame_.tensor(id).fill_(request.loss_scale);

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "koila/types.h"
@@ -20,6 +22,8 @@ struct Request {
   NamedTensors earlier_state;  // in place of the runner's, when a forward call is run again
   Folders folders;
   double loss_scale = 1;  // the gradient that a plan in float16 starts its backward part from
+  std::set<std::string> prepaid;  // inputs on the device that another budget counts
+  std::function<void()> poll;     // it is called between kernels, and may throw
 };
 
 struct StepGradients {
@@ -53,13 +57,14 @@ class Execution {
   void replace(BufferId id, const at::Tensor& tensor) { frame_.alias(id, tensor); }
 
  private:
-  void give(BufferId id, const at::Tensor& tensor);
+  void give(BufferId id, const at::Tensor& tensor, bool prepaid = false);
   void run(void (Executable::*part)(RunState&) const, Profile* profile);
 
   Entry* entry_;
   const Executable* executable_;
   Choice choice_;
   Folders folders_;
+  std::function<void()> poll_;
   Pool* pool_;
   std::shared_ptr<Account> account_;
   std::vector<Charge> aliased_;  // for the caller's tensors that are read where they are

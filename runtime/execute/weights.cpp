@@ -56,8 +56,8 @@ at::Tensor load_spilled(const Plan& plan, const Buffer& buffer, const WeightSour
 }  // namespace
 
 Weights::Weights(const Plan& plan, const WeightSource& source, BudgetState& budget,
-                 std::int64_t reserved_bytes, NamedTensors borrowed)
-    : device_(budget.pool().device()), bytes_(reserved_bytes), tensors_(std::move(borrowed)) {
+                 std::int64_t reserved_bytes)
+    : device_(budget.pool().device()), bytes_(reserved_bytes) {
   declare(plan.main);
   if (plan.eval) declare(*plan.eval);
 
@@ -71,7 +71,6 @@ Weights::Weights(const Plan& plan, const WeightSource& source, BudgetState& budg
     reserved_ = Charge(account, reserved_bytes);
     const auto scope = budget.pool().enter(account);
     for (const auto& [name, buffer] : buffers_) {
-      if (tensors_.contains(name)) continue;
       tensors_[name] = buffer->spilled ? load_spilled(plan, *buffer, source, budget.pool())
                                        : load(*buffer, source, budget.pool());
     }
@@ -94,7 +93,6 @@ void Weights::declare(const Program& program) {
         known->second->spilled != buffer.spilled) {
       fail("the plan gives the weight '", buffer.name, "' two types");
     }
-    if (tensors_.contains(buffer.name)) continue;  // borrowed
     const std::int64_t bytes = charged_bytes(bytes_of(buffer).evaluate({}), device_.is_cuda());
     if (bytes < 0 || (added && !buffer.spilled && __builtin_add_overflow(bytes_, bytes, &bytes_))) {
       fail("the plan gives the weight '", buffer.name, "' an impossible size");

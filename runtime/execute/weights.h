@@ -17,10 +17,9 @@ using WeightSource = std::function<void(const Buffer& buffer, const at::Tensor& 
 /// A runner's parameters, state and constants, and the room that it keeps for its caller.
 class Weights {
  public:
-  /// `reserved_bytes` is charged too. Throws BudgetError if all this does not fit. A weight that
-  /// `borrowed` names is that very tensor, which its owner has charged.
+  /// `reserved_bytes` is charged too. Throws BudgetError if all this does not fit.
   Weights(const Plan& plan, const WeightSource& source, BudgetState& budget,
-          std::int64_t reserved_bytes, NamedTensors borrowed = {});
+          std::int64_t reserved_bytes);
 
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
   /// Throws Error if the caller has changed the tensor's type, shape, layout or device.

@@ -31,7 +31,7 @@ target_include_directories(koila_driver_compile PUBLIC include)
 koila_switch(compile/compile.cpp KOILA_CUDA KOILA_CUDA)
 
 koila_library(driver_verify STATIC verify ON driver_compile runtime)
-koila_library(driver_capture STATIC capture ON driver_compile runtime)
+koila_library(driver_recording STATIC recording ON driver_compile runtime)
 
 # For programs that compile at start-up, with one public header.
 add_library(koila_compiler_library SHARED)

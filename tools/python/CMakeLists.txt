@@ -20,14 +20,15 @@ endif()
 set(package ${PROJECT_BINARY_DIR}/python/koila)
 Python_add_library(koila_python MODULE WITH_SOABI)
 koila_sources(koila_python binding)
-target_link_libraries(koila_python PRIVATE koila_driver_capture ${KOILA_TORCH_PYTHON})
+target_link_libraries(koila_python PRIVATE koila_driver_recording ${KOILA_TORCH_PYTHON})
 # The binding only hands over arguments, and compiles in half the time like this.
 set_source_files_properties(binding/module.cpp PROPERTIES COMPILE_OPTIONS "-O0;-Wno-attributes")
 set_target_properties(koila_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 
 file(CONFIGURE OUTPUT ${package}/torch_version.txt CONTENT ${KOILA_TORCH_VERSION})
-file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-     *.py koila/*.py koila/*.pyi koila/py.typed)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.py *.pyi py.typed)
 foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/../${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${package}/../${source} SYMBOLIC)
 endforeach()

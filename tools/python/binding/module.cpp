@@ -1,25 +1,13 @@
 // The module koila._core, whose types are in _core.pyi.
-//
-// Whatever waits for the budget lets go of the GIL first: the thread whose turn it is may need it,
-// to free a tensor.
 
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <algorithm>
-#include <sstream>
+#include <chrono>
 #include <utility>
 
-#include "runtime/api/autograd.h"
-#include "runtime/api/engine.h"
-#include "runtime/api/shared_weights.h"
-#include "runtime/api/trim_outputs.h"
-#include "runtime/execute/binding.h"
-#include "runtime/kernels/tensor_types.h"
-#include "tools/driver/capture/capture.h"
-#include "tools/driver/compile/summary.h"
-#include "tools/driver/report/report.h"
-#include "tools/driver/report/views.h"
+#include "koila/error.h"
+#include "tools/driver/recording/recorded_plan.h"
 
 namespace py = pybind11;
 
@@ -27,82 +15,78 @@ namespace koila {
 namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using Integers = std::vector<std::int64_t>;
 
-Type type_of(const at::Tensor& tensor) {
-  return {dtype_of(tensor.scalar_type()), {tensor.sizes().begin(), tensor.sizes().end()}};
+constexpr std::chrono::milliseconds kPollInterval{10};
+
+/// Autograd forbids this for a tensor that it has detached, since the original would not follow.
+template <class Change>
+void change_metadata(const at::Tensor& tensor, const Change& change) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const bool allowed = impl.allow_tensor_metadata_change();
+  impl.set_allow_tensor_metadata_change(true);
+  change(impl);
+  impl.set_allow_tensor_metadata_change(allowed);
 }
 
-using Lent = std::tuple<std::string, at::Tensor, bool, std::vector<std::int64_t>>;
-
-Capture make_capture(std::string model, std::string_view archive,
-                     const std::map<std::string, Lent>& lent,
-                     const std::vector<std::pair<std::string, at::Tensor>>& inputs) {
-  const auto bytes = std::as_bytes(std::span(archive));
-  Capture capture{std::move(model), make_blob({bytes.begin(), bytes.end()})};
-  for (const auto& [key, weight] : lent) {
-    const auto& [name, tensor, trains, order] = weight;
-    capture.weights[key] = {name, type_of(tensor), trains, order};
-  }
-  for (const auto& [name, tensor] : inputs) capture.inputs.push_back({name, type_of(tensor)});
-  return capture;
-}
-
-/// A plan that is ready to run. Its program is large, so only the runner holds that.
-struct Loaded {
-  Compilation rest;
-  BorrowingRunner borrowing;
-
-  [[nodiscard]] const Program& program() const { return borrowing.runner.engine().plan().main; }
-  [[nodiscard]] Compilation whole() const {
-    Compilation compiled = rest;
-    compiled.plan.main = program();
-    return compiled;
-  }
-};
-
-Loaded load(SharedWeights& shared, const Capture& capture, const CompileOptions& options,
-            const NamedTensors& tensors) {
-  Compilation compiled = compile_capture(capture, options, shared.resolved());
-  const std::vector<Weight> weights = std::exchange(compiled.weights, {});
-  const auto source = [&](const Buffer& buffer, const at::Tensor& into) {
-    const auto weight = std::ranges::find(weights, buffer.name, &Weight::name);
-    if (weight == weights.end() || weight->data.bytes.size() != into.nbytes()) {
-      fail("the weight '", buffer.name, "' was not lent");
-    }
-    std::ranges::copy(weight->data.bytes, static_cast<std::byte*>(into.data_ptr()));
-  };
-  BorrowingRunner borrowing = shared.make_runner(compiled.plan, tensors, source);
-  compiled.plan.main = {};
-  return {std::move(compiled), std::move(borrowing)};
-}
-
-bool accepts(const Loaded& loaded, const NamedShapes& shapes) try {
-  bind_inputs(loaded.program(), shapes);
-  return true;
-} catch (const Error&) {
-  return false;
-}
-
-bool is_random(const Loaded& loaded) {
-  return std::ranges::any_of(loaded.program().buffers, [](const Buffer& buffer) {
-    return buffer.role == Role::seed && !is_floating(buffer.dtype);
+/// A deferred tensor gets its memory, and keeps its place in autograd's graph.
+void attach(const at::Tensor& deferred, const at::Tensor& memory, bool plain) {
+  change_metadata(deferred, [&](c10::TensorImpl& impl) {
+    impl.set_storage_keep_dtype(memory.storage());
+    impl.set_sizes_and_strides(memory.sizes(), memory.strides(), memory.storage_offset());
+    impl.set_python_dispatch(!plain);
+    impl._set_conj(plain && memory.is_conj());
+    impl._set_neg(plain && memory.is_neg());
   });
 }
 
-std::string summary_of(const Loaded& loaded) {
-  std::ostringstream text;
-  print_summary(text, loaded.whole(), {});
-  return text.str();
+void restride(const at::Tensor& deferred, const Integers& shape, const Integers& strides,
+              std::int64_t offset) {
+  change_metadata(deferred, [&](c10::TensorImpl& impl) {
+    impl.set_sizes_and_strides(c10::IntArrayRef(shape), c10::IntArrayRef(strides), offset);
+  });
 }
 
-std::string report(const Loaded& loaded) {
-  const Plan plan = loaded.whole().plan;
-  return report_of(plan, plan.budget_bytes).dump();
+std::pair<std::vector<at::Tensor>, std::int64_t> run_plan(const RecordedPlan& plan,
+                                                          const std::vector<at::Tensor>& inputs,
+                                                          std::int64_t held_bytes,
+                                                          const std::vector<std::size_t>& prepaid) {
+  auto next = std::chrono::steady_clock::now() + kPollInterval;
+  RecordedPlan::Results results = plan.run(inputs, held_bytes, prepaid, [&next] {
+    if (std::chrono::steady_clock::now() < next) return;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    next = std::chrono::steady_clock::now() + kPollInterval;
+  });
+  return {std::move(results.outputs), results.chunks};
 }
 
-std::string page_of(const Loaded& loaded) {
-  const Plan plan = loaded.whole().plan;
-  return html_view(report_of(plan, plan.budget_bytes), curves_of(plan, plan.budget_bytes));
+void collect_dense(py::handle value, std::vector<at::Tensor>& tensors) {
+  if (THPVariable_Check(value.ptr())) {
+    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+    if (tensor.has_storage()) tensors.push_back(tensor);
+  } else if (py::isinstance<py::list>(value) || py::isinstance<py::tuple>(value)) {
+    for (const py::handle item : value) collect_dense(item, tensors);
+  }
+}
+
+/// None if it does not fit.
+py::object run_counted(const StepMemory& memory, const py::function& work,
+                       std::int64_t held_bytes) {
+  py::object results;
+  const auto call = [&] {
+    std::vector<at::Tensor> tensors;
+    try {
+      collect_dense(results = work(), tensors);
+    } catch (const py::error_already_set& error) {
+      // On its way through Python, the refusal has become an error of PyTorch's.
+      const std::string_view text = error.what();
+      if (text.find("out of memory") != std::string_view::npos) throw OutOfMemory();
+      throw;
+    }
+    return tensors;
+  };
+  return memory.run(call, held_bytes) ? results : py::none();
 }
 
 void translate(std::exception_ptr thrown) {
@@ -119,54 +103,32 @@ void translate(std::exception_ptr thrown) {
   }
 }
 
-/// Autograd would turn any C++ exception into a plain RuntimeError.
-void rethrow_in_python(std::exception_ptr thrown) {
-  const py::gil_scoped_acquire gil;
-  translate(std::move(thrown));
-  throw py::error_already_set();
-}
-
-std::tuple<at::Tensor, NamedTensors, std::int64_t> forward(Loaded& loaded,
-                                                           const NamedTensors& inputs,
-                                                           std::uint64_t seed) {
-  Runner& runner = loaded.borrowing.runner;
-  runner.set_random_state({.seed = seed});
-  const std::shared_ptr<Engine> engine = runner.engine().shared_from_this();
-  StepResult result = trim_outputs(forward_in_autograd(engine, inputs, rethrow_in_python));
-  return {std::move(result.loss), std::move(result.outputs), result.chunks};
-}
-
-void define(py::module_& module) {
+void define_module(py::module_& module) {
   py::register_local_exception_translator(translate);
   module.def("budget_problem", budget_problem);
-  module.def("trim_heap", [] { make_host_pool()->trim(); });
+  module.def("checksum", checksum_of_tensor, WithoutGil());
+  module.def("attach", attach);
+  module.def("restride", restride);
 
-  py::class_<Capture>(module, "Capture").def(py::init(&make_capture));
-  py::class_<CompileOptions>(module, "Options")
-      .def(py::init())
-      .def_readwrite("device", &CompileOptions::device)
-      .def_readwrite("optimizer", &CompileOptions::optimizer)
-      .def_readwrite("batch_axes", &CompileOptions::batch_axes)
-      .def_readwrite("loss_outputs", &CompileOptions::loss_outputs)
-      .def_readwrite("outputs", &CompileOptions::outputs)
-      .def_readwrite("grad_inputs", &CompileOptions::grad_inputs);
-  py::class_<Loaded>(module, "Runner")
-      .def("accepts", accepts)
-      .def("is_random", is_random)
-      .def("summary", summary_of, WithoutGil())
-      .def("report", report)
-      .def("forward", forward, WithoutGil())
-      .def("page", page_of, WithoutGil());
-  py::class_<SharedWeights>(module, "Lender")
+  py::class_<StepMemory>(module, "Memory")
       .def(py::init<std::string_view, std::string_view, std::int64_t>())
-      .def("bytes", [](const SharedWeights& self) { return self.resolved().bytes; })
-      .def("held_bytes", [](const SharedWeights& self) { return self.budget().held_bytes(); })
-      .def("peak_bytes", [](const SharedWeights& self) { return self.budget().peak_bytes(); })
-      .def("trim", [](const SharedWeights& self) { self.budget().trim(); })
-      .def("load", load, WithoutGil());
+      .def("bytes", [](const StepMemory& self) { return self.resolved().bytes; })
+      .def("peak_bytes", [](const StepMemory& self) { return self.budget().peak_bytes(); })
+      .def("trim", [](const StepMemory& self) { self.budget().trim(); })
+      .def("run", run_counted);
+  py::class_<RecordedPlan>(module, "Runner")
+      .def(py::init<StepMemory, std::string_view>(), WithoutGil())
+      .def(py::init<StepMemory, std::string_view, const std::string&, std::int64_t, std::int64_t>(),
+           WithoutGil())
+      .def("save", [](const RecordedPlan& self) { return py::bytes(self.save()); })
+      .def("sizes", &RecordedPlan::sizes)
+      .def("run", run_plan, WithoutGil())
+      .def("summary", &RecordedPlan::summary, WithoutGil())
+      .def("report", &RecordedPlan::report, WithoutGil())
+      .def("page", &RecordedPlan::page, WithoutGil());
 }
 
 }  // namespace
 }  // namespace koila
 
-PYBIND11_MODULE(_core, module) { koila::define(module); }
+PYBIND11_MODULE(_core, module) { koila::define_module(module); }

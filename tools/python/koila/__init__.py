@@ -8,10 +8,12 @@ import _koila_launcher
 # Before the compiled part is loaded, since another torch could crash it.
 _koila_launcher.check_torch()
 
-from koila._budget import Budget  # noqa: E402
 from koila._errors import BudgetError, CaptureError, CaptureWarning, Error  # noqa: E402
 from koila._fit import Fitted, fit  # noqa: E402
-from koila._plan import Plan  # noqa: E402
+from koila._lazy import lazy  # noqa: E402
+from koila._plans.budget import Budget  # noqa: E402
+from koila._plans.plan import Plan  # noqa: E402
+from koila._record import operators as _operators  # noqa: E402, F401  (it registers their rules)
 
 __all__ = [
     "Budget",
@@ -22,4 +24,5 @@ __all__ = [
     "Fitted",
     "Plan",
     "fit",
+    "lazy",
 ]

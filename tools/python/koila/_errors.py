@@ -1,18 +1,20 @@
 """What Koila raises and warns of."""
 
+import traceback
 import warnings
+from types import CodeType
 
 
 class Error(RuntimeError):
-    """Bad input of any kind. Nothing has run, and nothing has changed."""
+    """Bad input of any kind. No gradient has changed."""
 
 
 class CaptureError(Error):
-    """The module does something that a plan cannot do."""
+    """The module is of a kind that cannot be recorded."""
 
 
 class BudgetError(Error):
-    """The call does not fit. `required_bytes` is the least budget that works."""
+    """The step does not fit. `required_bytes` is the least budget that works."""
 
     def __init__(self, message: str, required_bytes: int) -> None:
         super().__init__(message, required_bytes)
@@ -23,8 +25,16 @@ class BudgetError(Error):
 
 
 class CaptureWarning(UserWarning):
-    """The module does something on the side that a plan leaves out, or is captured too often."""
+    """A step keeps changing in a way that needs a new plan."""
 
 
 def warn(message: str) -> None:
     warnings.warn(message, CaptureWarning, stacklevel=2)
+
+
+def place_text(place: tuple[CodeType, int] | None) -> str:
+    """A line of the user's code, as a traceback shows it, on lines of its own."""
+    if place is None:
+        return ""
+    frame = traceback.FrameSummary(place[0].co_filename, place[1], place[0].co_name)
+    return "\n" + traceback.format_list([frame])[0].rstrip()

@@ -1,48 +1,105 @@
 """koila.fit, and the module that it returns."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import torch
 from torch import nn
 
-from koila._budget import Budget, budget_for
-from koila._calls import Function, Model
-from koila._errors import CaptureError, Error, warn
-from koila._plan import Memory, Plan
-from koila._plans import Plans
+from koila._errors import CaptureError, Error
+from koila._plans.budget import OPTIMIZER_COPIES, Budget, Scope, budget_for
+from koila._plans.compute import compute
+from koila._plans.plan import Plan
+from koila._record.cells import cell_of
+from koila._record.operands import is_unrun
+from koila._trees import named_tensors
+from koila._views import View, argument_names, new_view, run
 
-OPTIMIZERS = ("none", "sgd", "momentum", "adam")
+Optimizer = Literal["none", "sgd", "momentum", "adam"]
 
 
-class Fitted(nn.Module):
-    """An instance of the original's class too, and the same object in all but `forward`."""
+class Results(NamedTuple):
+    """The caller's choices about the loss and the other outputs."""
 
-    __slots__ = ("_koila",)
-    _koila: Plans
+    loss: Callable[..., Any] | str | bool
+    outputs: tuple[str, ...] | None
+
+
+class Function(nn.Module):
+    """A plain function, as a module."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class Fitted(View):
+    """An instance of the original's class too, which shares all its attributes."""
+
+    __slots__ = ("_koila_results",)
+    _koila_results: Results
 
     @property
     def original(self) -> nn.Module:
         """The module as it was given, which runs in plain PyTorch on the same weights."""
-        return self._koila.model.module
+        return self._koila[0]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("original", "_koila_results"):
+            return object.__getattribute__(self, name)
+        return super().__getattribute__(name)
 
     @property
     def budget(self) -> Budget:
-        return self._koila.memory.budget
+        return self._koila[1].budget
 
     @property
     def plan(self) -> Plan | None:
-        """The plan of the last call. There is none before the first."""
-        return next(iter(self._koila.kept), None)
+        """The plan that ran last. There is none before the first call."""
+        return next(iter(self.plans), None)
 
     @property
     def plans(self) -> list[Plan]:
-        """All the plans that are kept, the latest first."""
-        return list(self._koila.kept)
+        """The plans that have run, the latest first. A call that has not run yet does so now."""
+        scope = self._koila[1]
+        unrun, scope.unrun = scope.unrun, []
+        if unrun:
+            compute(unrun, scope, planned=True)
+        return list(scope.plans)
+
+    def _koila_run(
+        self,
+        function: Callable[..., Any],
+        named_as: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        original, scope = self._koila
+        criterion, outputs = self._koila_results
+        named_as = original.function if isinstance(original, Function) else named_as
+        if (
+            callable(criterion)
+            and "target" not in kwargs
+            and _ends_in_target(named_as, args, kwargs)
+        ):
+            args, kwargs = args[:-1], {**kwargs, "target": args[-1]}
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if callable(criterion) and "target" in kwargs:
+                target = kwargs.pop("target")
+                return criterion(function(*args, **kwargs), target)
+            result = function(*args, **kwargs)
+            if outputs is not None or isinstance(criterion, str):
+                _choose_outputs(result, self._koila_results, scope.name)
+            return result
+
+        return run(self, call, named_as, args, kwargs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return _wrap, (self._koila.model, self._koila.memory)
+        return _fitted, (self._koila[1], self._koila_results)
 
 
 def fit(
@@ -51,20 +108,21 @@ def fit(
     *,
     loss: Callable[..., Any] | str | bool = True,
     outputs: Iterable[str] | None = None,
-    optimizer: Literal["none", "sgd", "momentum", "adam"] | None = None,
+    optimizer: Optimizer | None = None,
     batch_axes: Mapping[str, int | None] | None = None,
 ) -> Fitted:
     """Returns a module that gives `model`'s results and gradients inside a memory budget.
 
-    It shares `model`'s parameters, buffers and attributes, and is captured at its first call.
+    It shares `model`'s parameters, buffers and attributes. Its results are deferred, so the loss
+    and whatever else is computed from them runs inside the budget too.
 
     Args:
         model: a module, or a function of tensors.
         budget: bytes, a size such as "512MiB", "80%" of the free memory, "auto", or a Budget.
-        loss: a criterion, to make `fitted(x, y)` return `criterion(model(x), y)`; or the name of
-            the output that is the loss. With True, that is a lone scalar or the output "loss".
-            With False there is none, and any output may get a gradient.
-        outputs: the outputs to return beside a loss. By default, all.
+        loss: a criterion, to make `fitted(x, y)` return `criterion(model(x), y)`; or for `outputs`,
+            the name of the output that is the loss. With True, that is a lone scalar or the
+            output "loss". With False there is none.
+        outputs: the outputs beside a loss that must outlive backward(). By default, all that fit.
         optimizer: whose state to leave room for. By default "adam" with "auto" or a percentage,
             and "none" with a size.
         batch_axes: the batch's axis in each argument where it is not the first, or None.
@@ -75,58 +133,58 @@ def fit(
         raise TypeError("loss must be a criterion, the name of an output, True or False")
     if isinstance(outputs, str):
         raise TypeError(f"outputs must be a list of names, such as [{outputs!r}]")
-    if optimizer not in (None, *OPTIMIZERS):
-        raise Error(f"{optimizer!r} is not an optimiser: use one of {', '.join(OPTIMIZERS)}")
-    if isinstance(model, Fitted):
-        model = model.original
-    if not isinstance(model, nn.Module):
-        model = Function(model)
+    check_optimizer(optimizer)
+    if isinstance(model, View):
+        model = model._koila[0]
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("a TorchScript module cannot be fitted. Save it, and give it to koilac")
-    if "forward" in vars(model) or isinstance(model, nn.parallel.DistributedDataParallel):
-        raise CaptureError(
-            f"another tool has wrapped this {type(model).__name__}'s forward. Call koila.fit first"
-        )
-    names = None if outputs is None else tuple(outputs)
-    return _wrap(
-        Model(model, loss, names, dict(batch_axes or {})),
-        Memory(budget_for(budget), optimizer),
-    )
+    module = model if isinstance(model, nn.Module) else Function(model)
+    name = type(module).__name__ if module is model else getattr(model, "__name__", "the function")
+    scope = Scope(name, module, budget_for(budget), optimizer, dict(batch_axes or {}))
+    return _fitted(scope, Results(loss, None if outputs is None else tuple(outputs)))
 
 
-def _wrap(model: Model, memory: Memory) -> Fitted:
-    original: type = type(model.module)
-    fitted = object.__new__(_fitted_class(original))
-    object.__setattr__(fitted, "__dict__", vars(model.module))
-    object.__setattr__(fitted, "_koila", Plans(model, memory))
+def check_optimizer(optimizer: str | None) -> None:
+    if optimizer not in (None, *OPTIMIZER_COPIES):
+        raise Error(f"{optimizer!r} is not an optimiser: use one of {', '.join(OPTIMIZER_COPIES)}")
+
+
+def _fitted(scope: Scope, results: Results) -> Fitted:
+    fitted: Fitted = new_view(Fitted, scope.module, scope)
+    object.__setattr__(fitted, "_koila_results", results)
+    scope.views[id(scope.module)] = fitted
     return fitted
 
 
-@functools.cache
-def _fitted_class(original: Any) -> type[Fitted]:
-    """It keeps the original's name and signature, which other libraries look at."""
+def _ends_in_target(forward: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """True if `forward` does not need the last positional argument."""
+    names, required = argument_names(forward)
+    by_keyword = sum(name in kwargs for name in names[:required])
+    return len(args) > max(required - by_keyword, 0 if kwargs else 1)
 
-    @functools.wraps(original.forward)
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self: Fitted, *args: Any, **kwargs: Any) -> Any:
-        return self._koila.run(args, kwargs)
 
-    def generate(self: Fitted, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("use_cache"):
-            raise CaptureError(
-                "generate(use_cache=True) is not supported: a plan cannot keep a cache. Leave "
-                "the cache out, or call model.original.generate(), which has no budget"
-            )
-        if "use_cache" not in kwargs:
-            warn("generate() runs with no cache, so each token costs a whole forward call")
-        return original.generate(self, *args, **kwargs | {"use_cache": False})
-
-    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
-        """Code such as a slice of nn.Sequential calls the class for another, plain module."""
-        return original(*args, **kwargs)
-
-    members = {"__slots__": (), "__module__": original.__module__}
-    members |= {"__new__": new, "forward": forward}
-    if any(base.__name__ == "GenerationMixin" for base in original.__mro__):
-        members["generate"] = generate
-    return type(original.__name__, (Fitted, original), members)
+def _choose_outputs(result: object, choices: Results, model: str) -> None:
+    tensors = named_tensors(result, "output")
+    scalars = [
+        name for name, each in tensors.items() if each.is_floating_point() and not each.dim()
+    ]
+    loss = (
+        choices.loss if isinstance(choices.loss, str) else "loss" if "loss" in tensors else "output"
+    )
+    if loss not in scalars or choices.loss is False:
+        if isinstance(choices.loss, str) and any(each.requires_grad for each in tensors.values()):
+            listed = ", ".join(scalars) or "none"
+            raise Error(f"{model} returns no scalar called '{loss}'. Its scalars are: {listed}")
+        return
+    if choices.outputs is None:
+        return
+    chosen = {loss}
+    for wanted in choices.outputs:
+        names = {name for name in tensors if name == wanted or name.startswith(f"{wanted}.")}
+        if not names:
+            raise Error(f"{model} has no output '{wanted}'. It has {', '.join(tensors)}")
+        chosen |= names
+    for name, tensor in tensors.items():
+        if is_unrun(tensor) and not cell_of(tensor).wanted:
+            cell_of(tensor).wanted = name in chosen
+            cell_of(tensor).name = "" if name in chosen else name

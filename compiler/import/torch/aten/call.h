@@ -101,6 +101,7 @@ void add_aten_layers(AtenTable& table);
 void add_aten_losses(AtenTable& table);
 void add_aten_pointwise(AtenTable& table);
 void add_aten_python(AtenTable& table);
+void add_aten_recorded(AtenTable& table);
 void add_aten_reductions(AtenTable& table);
 void add_aten_sources(AtenTable& table);
 void add_aten_transformer(AtenTable& table);

@@ -8,6 +8,7 @@
 #include "compiler/import/compose/probe.h"
 #include "compiler/import/torch/aten/assumptions.h"
 #include "compiler/import/torch/aten/call.h"
+#include "compiler/ir/operator.h"
 #include "compiler/ops/custom_gradient.h"
 
 namespace koila {
@@ -25,9 +26,10 @@ constexpr std::array<std::string_view, 14> kStorageArguments{
 const std::map<std::string, AtenImporter, std::less<>>& importers() {
   static const AtenTable all = [] {
     AtenTable table;
-    for (const auto add : {add_aten_indexing, add_aten_layers, add_aten_losses, add_aten_pointwise,
-                           add_aten_python, add_aten_reductions, add_aten_sources,
-                           add_aten_transformer, add_aten_views, add_aten_windows}) {
+    for (const auto add :
+         {add_aten_indexing, add_aten_layers, add_aten_losses, add_aten_pointwise, add_aten_python,
+          add_aten_recorded, add_aten_reductions, add_aten_sources, add_aten_transformer,
+          add_aten_views, add_aten_windows}) {
       add(table);
     }
     return table;
@@ -68,13 +70,23 @@ void check_supported(const AtenBlock& block) {
   if (!names.empty()) fail("these operators are not supported: ", text);
 }
 
-/// Removes the tensor that the result is to be written to, and returns it or None.
-AtenValue take_out(AtenCall& call) {
-  const auto found = std::ranges::find(call.arguments, "out", &AtenArgument::name);
+/// Removes an argument that no importer reads, and returns it or None.
+AtenValue take_tensor(AtenCall& call, std::string_view name) {
+  const auto found = std::ranges::find(call.arguments, name, &AtenArgument::name);
   if (found == call.arguments.end() || !is_tensor(found->value)) return {};
   AtenValue out = found->value;
   call.arguments.erase(found);
   return out;
+}
+
+/// A recorded draw has a seed of its own, so that it is the same in every plan that holds it.
+void reseed(Expr seed, std::size_t first_node) {
+  std::int64_t stream = 0;
+  for (Node& node : std::span(seed.builder->graph().nodes).subspan(first_node)) {
+    if (!node.op->random) continue;
+    node.operands[0] = seed.id;
+    node.attributes["stream"] = Size(stream++);
+  }
 }
 
 const AtenArgument* first_unread(const AtenCall& call) {
@@ -162,18 +174,6 @@ class Interpreter {
     return outputs;
   }
 
- private:
-  template <class Work>
-  static void at_node(const AtenNode& node, const Work& work) {
-    try {
-      work();
-    } catch (const SymbolIsFixed&) {
-      throw;
-    } catch (const Error& error) {
-      fail("the node ", node.source, " (", node.op, "): ", error.what());
-    }
-  }
-
   /// Lists are copied, so that a program's own are never changed.
   AtenValue resolve(const AtenValue& value) {
     if (const auto* variable = value.as<AtenVariable>()) {
@@ -185,6 +185,18 @@ class Interpreter {
     AtenList list = items_of(value);
     for (AtenValue& item : list.items) item = resolve(item);
     return list_of(std::move(list.items), std::move(list.keys));
+  }
+
+ private:
+  template <class Work>
+  static void at_node(const AtenNode& node, const Work& work) {
+    try {
+      work();
+    } catch (const SymbolIsFixed&) {
+      throw;
+    } catch (const Error& error) {
+      fail("the node ", node.source, " (", node.op, "): ", error.what());
+    }
   }
 
   void bind_results(const AtenNode& node, const AtenValue& result) {
@@ -204,11 +216,14 @@ class Interpreter {
     call.in_place = op != node.op;
     // Wherever the default type is asked for, it becomes the result's.
     call.default_dtype = node.result_dtype.value_or(DType::f32);
-    AtenValue out = take_out(call);
+    AtenValue out = take_tensor(call, "out");
+    const AtenValue seed = take_tensor(call, "seed");
+    const std::size_t first_node = context_->graph().nodes.size();
     const auto found = importers().find(op);
     const auto imported =
         found != importers().end() ? try_importer(op, found->second, call) : std::nullopt;
     AtenValue result = imported ? *imported : import_opaque(call).value;
+    if (is_tensor(seed)) reseed(call.tensor(seed), first_node);
     const Aliasing aliasing = imported ? found->second.aliasing : Aliasing::fresh;
     if (const auto* target = out.as<std::shared_ptr<AtenTensor>>()) {
       if (call.tensor(out).shape() != call.tensor(result).shape())
@@ -325,8 +340,8 @@ void record_write(ImportContext& context, Expr first, Expr last) {
   if (!context.options().inference) context.graph().updates.push_back({leaf.name, detach(last).id});
 }
 
-void translate(const AtenProgram& program, ImportContext& context,
-               const std::vector<Expr>& inputs) {
+void translate(const AtenProgram& program, ImportContext& context, const std::vector<Expr>& inputs,
+               Shape* sizes) {
   for (const std::string& note : program.notes) context.note(note);
   for (const std::string& condition : program.assumptions) assume(context, condition);
   Interpreter interpreter(context);
@@ -346,16 +361,20 @@ void translate(const AtenProgram& program, ImportContext& context,
   add_outputs(context, interpreter.run(program.body, items_of(given.value).items).at(0), "output",
               0);
   if (context.graph().outputs.empty()) fail("the model returns no tensor");
+  if (sizes != nullptr) {
+    *sizes =
+        AtenCall{context, "", {{"all", interpreter.resolve(program.sizes)}}, {false}}.sizes("all");
+  }
   for (const auto& [first, tensor] : leaves) record_write(context, first, tensor->read(context));
 }
 
 }  // namespace
 
-Graph import_aten(const AtenProgram& program, const ImportOptions& options) {
-  check_supported(program.body);
+Graph import_aten(const AtenProgram& program, const ImportOptions& options, Shape* sizes) {
+  if (sizes == nullptr) check_supported(program.body);
   return build_graph(program.inputs, options,
                      [&](ImportContext& context, const std::vector<Expr>& inputs) {
-                       translate(program, context, inputs);
+                       translate(program, context, inputs, sizes);
                      });
 }
 

@@ -81,13 +81,16 @@ struct AtenProgram {
   AtenBlock body;                        // it has one output, which may hold many
   std::vector<std::string> assumptions;  // about the inputs' sizes, in Python
   std::vector<std::string> notes;
+  AtenValue sizes;  // a list of integers that the body computes
 };
 
 /// From c10::ScalarType. Throws Error for a type that Koila lacks.
 DType aten_dtype(std::int64_t code);
 std::int64_t aten_code(DType dtype);
 
-Graph import_aten(const AtenProgram& program, const ImportOptions& options);
+/// With `sizes`, it is a recording: that gets the formulas of the program's, and an operator that
+/// is not supported is named with its node.
+Graph import_aten(const AtenProgram& program, const ImportOptions& options, Shape* sizes = nullptr);
 /// The operators that have an importer. Their in-place forms work too.
 std::vector<std::string> aten_operators();
 

@@ -1,0 +1,143 @@
+"""A deferred tensor gives the value that PyTorch would have given, however late, or raises."""
+
+import gc
+import random
+
+import koila
+import numpy
+import pytest
+import torch
+from fitting import both, close, mlp, pair, refused
+from torch import nn
+
+WRITES = {
+    "in place": lambda t: t.detach().mul_(2),
+    "by a method": lambda t: torch.no_grad()(lambda: t.mul_(2))(),
+    "through data": lambda t: t.data.mul_(2),
+    "through numpy": lambda t: numpy.negative(t.data.numpy(), out=t.data.numpy()),
+    "of data": lambda t: setattr(t, "data", t.data * 2),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("target", ["input", "weight"])
+def test_a_write_before_the_read_is_never_seen(write, target):
+    plain, fitted = pair(mlp(4, 4, 2))
+    x = torch.randn(6, 4)
+    wanted, y = plain(x), fitted(x)
+    WRITES[write](x if target == "input" else fitted[0].weight)
+    if write in ("by a method", "of data") or (target == "input" and write != "in place"):
+        close(y, wanted)
+    else:
+        with refused("has changed since", kind=koila.Error):
+            y.tolist()
+
+
+@pytest.mark.parametrize("rows", [6, 100_000])
+def test_an_array_that_is_filled_again(rows):
+    plain, fitted = pair(mlp(4, 4, 2))
+    array = numpy.ones((rows, 4), numpy.float32)
+    x = torch.from_numpy(array)
+    wanted, first = plain(x), fitted(x)
+    array += 1
+    close(fitted(x), plain(x))
+    if rows == 6:
+        close(first, wanted)
+    else:
+        with refused("has changed since", kind=koila.Error):
+            first.tolist()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_results_outlive_the_step_where_they_fit(fused):
+    plain, fitted = pair(mlp(4, 8, 1000), "1MiB")
+    optimizer = torch.optim.Adam(fitted.parameters(), fused=fused)
+    x = torch.randn(600, 4)
+    wanted, large = plain(x), fitted(x)  # 2.3 MiB
+    small = large[:, 0].detach()
+    large.square().mean().backward()
+    close(large.argmax(1), wanted.argmax(1))
+    optimizer.step()
+    assert type(small) is torch.Tensor
+    close(small, wanted[:, 0])
+    with refused("too large to keep", kind=koila.Error):
+        large.sum().item()
+    fitted(x).sum().backward()
+
+
+def test_statistics_are_current_with_no_backward_pass():
+    def work(model):
+        for _ in range(40):
+            model(torch.randn(2000, 4))
+        return model[1].running_var.tolist()
+
+    plain, fitted = pair(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), "512KiB")
+    both(plain, fitted, work)
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_a_running_sum_does_not_hold_every_batch(gradients):
+    def work(model):
+        right = 0
+        with torch.set_grad_enabled(gradients):
+            for _ in range(40):  # the batches take 1.2 MiB
+                right = right + (model(torch.randn(2000, 4)).argmax(1) == 0).sum()
+        return right
+
+    both(*pair(mlp(4, 8, 3), "512KiB"), work)
+
+
+def test_nothing_piles_up():
+    def objects():
+        gc.collect()
+        return len(gc.get_objects())
+
+    def train(steps):
+        for _ in range(steps):
+            loss = fitted(torch.randn(8, 4)).square().mean()
+            loss.item()
+            loss.backward()
+            optimizer.step()
+
+    fitted = koila.fit(nn.Sequential(mlp(4, 4), nn.BatchNorm1d(4), nn.Dropout(), mlp(4, 2)))
+    optimizer = torch.optim.SGD(fitted.parameters(), lr=0.01)
+    train(10)
+    before = objects()
+    train(200)
+    assert objects() - before < 100
+
+
+def random_view(generator, x):
+    dim = generator.randrange(x.dim())
+    size = x.shape[dim]
+    views = [
+        lambda: x.transpose(dim, -1),
+        lambda: x.narrow(
+            dim, start := generator.randrange(size), generator.randint(1, size - start)
+        ),
+        lambda: x[..., :: generator.randint(1, 3)],
+        lambda: x.select(dim, size - 1).unsqueeze(0),
+        lambda: x.view(-1) if x.is_contiguous() else x.detach(),
+        lambda: x.unflatten(dim, (2, -1)) if size % 2 == 0 else x.unsqueeze(dim),
+        lambda: x.diagonal(0, 0, -1) if x.dim() > 1 else x,
+    ]
+    return generator.choice(views)()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_writes_through_views(seed):
+    def shuffle(x, buffer):
+        generator, tensors = random.Random(seed), [x * 1, (x * 2).mT.contiguous().mT, buffer]
+        for _ in range(8):
+            tensors.append(random_view(generator, generator.choice(tensors)))
+            target, source = generator.choice(tensors), generator.choice(tensors).sum()
+            on_buffer = target is buffer or target._base is buffer or not target.requires_grad
+            target.mul_(0.5).add_(source.detach() if on_buffer else source, alpha=0.01)
+        return sum((each * torch.arange(each.shape[-1])).sum() for each in tensors)
+
+    results = []
+    for function in (shuffle, koila.fit(shuffle)):
+        x, buffer = torch.arange(48.0).view(2, 4, 6).requires_grad_(), torch.ones(4, 6)
+        (total := function(x, buffer)).backward()
+        results.append((total, x.grad, buffer))
+    close(*results)

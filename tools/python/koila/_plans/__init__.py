@@ -1,0 +1,1 @@
+"""Computes recorded values inside a budget: finds or compiles their plan, and runs it."""

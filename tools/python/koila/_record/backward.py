@@ -1,0 +1,85 @@
+"""Runs a recorded backward pass, once autograd has nothing left but the plain part of its graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from koila._graph.values import Value
+from koila._plans.compute import Withheld
+from koila._record import evaluate, lookahead
+from koila._record.cells import cell_of, current_task, living, unrun
+from koila._record.deferred import Deferred
+from koila._record.operands import is_unrun
+from koila._record.state import state
+
+_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+
+
+def begin() -> None:
+    """At the first recorded call of a pass. One that builds a graph for another only records."""
+    state.task = current_task()
+    if not torch.is_grad_enabled():
+        task = state.task
+        # From a callback, so that it follows those that are queued during the pass.
+        _queue_callback(lambda: _queue_callback(lambda: _end(task)))
+
+
+def at_boundary(gradients: Sequence[Any]) -> Any:
+    """A hook of each plain node that the recorded part of the graph leads to."""
+    if torch.is_grad_enabled():
+        return None
+    deferred = [each for each in gradients if type(each) is Deferred]
+    if not deferred:
+        return None
+    if state.task != current_task():
+        begin()
+    if any(map(is_unrun, deferred)):
+        _run(current_task(), unrun(deferred))
+    state.paused = current_task()
+    if all(type(each) is not Deferred for each in deferred):
+        return None
+    return tuple(evaluate.elements_of(g) if type(g) is Deferred else g for g in gradients)
+
+
+def _run(task: int, given: list[Tensor]) -> None:
+    held, saved = living()
+    waiting = [tensor for tensor in unrun(saved) if cell_of(tensor).task == task]
+    gradients = sorted([*waiting, *given], key=lambda tensor: cell_of(tensor).order)
+    bases = {id(tensor._base) for tensor in (*gradients, *held)}.difference(map(id, given))
+    evaluate.finish([tensor for tensor in gradients if id(tensor) not in bases], held)
+
+
+def _end(task: int) -> None:
+    """Gradients that no plain node has asked for are left: those of `torch.autograd.grad`."""
+    if state.paused != task:
+        _run(task, [])
+    state.paused = None
+    if current_task() != -1:  # it ran inside another, as a reentrant checkpoint does
+        return
+    lookahead.forget_step()
+    for tensor in unrun(living()[0]):
+        if cell_of(tensor).name:
+            _withhold(tensor)
+    # The optimiser comes next. What is left was too large to keep, or waits for another pass.
+    weights = {leaf for reference in state.weights if (leaf := reference()) is not None}
+    state.weights, state.unwatched = [], 0
+    for leaf in weights:
+        if leaf.storage is not None and leaf.origin.requires_grad:
+            evaluate.release(leaf.storage, certain=False)
+
+
+def _withhold(tensor: Tensor) -> None:
+    cell = cell_of(tensor)
+
+    def withheld(like: Value) -> Value:
+        value = Withheld(None, (), like.type, scope=like.scope)
+        value.name, value.tensor = cell.name, cell.name
+        return value
+
+    if cell.storage is not None:
+        cell.storage.contents = withheld(cell.storage.contents)
+    for alias in [reference() for reference in cell.storage.tensors] if cell.storage else [tensor]:
+        if is_unrun(alias):
+            cell_of(alias).value = withheld(cell_of(alias).value)

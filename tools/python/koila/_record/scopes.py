@@ -1,0 +1,149 @@
+"""While a fitted module runs, or a backward pass, calls on plain tensors are recorded too."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from koila._graph.leaves import storage_of
+from koila._graph.recording import Recording
+from koila._graph.values import Value, next_order
+from koila._plans.budget import Scope
+from koila._record import evaluate, lookahead
+from koila._record.cells import cell_of, current_task, is_training, living, unrun
+from koila._record.operands import declare_argument
+from koila._record.recorder import dispatch
+from koila._record.state import state
+from koila._record.watch import watch
+
+
+class RecordingMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Call turns it off once, where this would for each operator
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(op, types, args, kwargs or {}, True)
+
+
+class Call:
+    """Of a fitted module's method. Only the outermost one has any effect."""
+
+    def __init__(self, scope: Scope | None, arguments: Mapping[str, Tensor] | None = None) -> None:
+        self._scope, self._arguments = scope, arguments or {}
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        self._outermost, self._paused = state.depth == 0, state.paused
+        if self._outermost:
+            if self._scope is not None:
+                self._start = begin_step(self._scope)
+                self._leaves = declare_arguments(self._scope, self._arguments)
+            _pause_for_optimizers()
+            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            self._stack.enter_context(RecordingMode())  # type: ignore[no-untyped-call]
+            state.scope = self._scope
+        state.depth += 1
+        state.paused = None
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        state.depth -= 1
+        state.paused = self._paused
+        if not self._outermost:
+            return
+        state.scope = None
+        self._stack.close()
+        self._leaves = []
+        try:
+            if kind is None and self._scope is not None:
+                self._end(self._scope)
+        finally:
+            _watch_weights()
+
+    def _end(self, scope: Scope) -> None:
+        """Unless a backward pass may follow, the results are computed now, if they are not large."""
+        results = [tensor for tensor in unrun(living()[0]) if cell_of(tensor).order > self._start]
+        if results:
+            scope.unrun = [cell_of(tensor).read() for tensor in results]
+        if current_task() == -1 and not any(map(is_training, results)):
+            del results
+            evaluate.settle(training=False, each=evaluate.MIDWAY, since=self._start)
+
+
+def backward_pass() -> Call:
+    return Call(None)
+
+
+def begin_step(scope: Scope) -> int:
+    """Returns the order that its values start from."""
+    start, earlier = next_order(), state.last_start
+    state.last_start, state.last_scope, scope.unrun = start, weakref.ref(scope), []
+    held, saved = map(unrun, living())
+    waiting = [t for t in held if t.requires_grad] + [t for t in saved if is_training(t)]
+    orders = [order for tensor in waiting if (order := cell_of(tensor).order) < earlier]
+
+    def is_abandoned(nodes: list[Value]) -> bool:
+        """They begin before the last call, in work that no backward pass can reach any more."""
+        return bool(nodes) and max(orders, default=-1) < nodes[0].order < earlier
+
+    # A loop that never calls backward() must not pile up.
+    if state.lookahead and state.lookahead.reads and is_abandoned(state.lookahead.reads[0].nodes):
+        lookahead.forget_step()
+    detached = [t for t in held if not t.requires_grad and cell_of(t).wanted is None]
+    roots = [cell_of(tensor).value for tensor in detached]
+    roots += [leaf.pending for leaf in state.writes if leaf.pending is not None]
+    if roots and is_abandoned(Recording(roots).nodes):
+        evaluate.settle_detached(detached)
+    return start
+
+
+def declare_arguments(scope: Scope, arguments: Mapping[str, Tensor]) -> list[Any]:
+    leaves = []
+    for name, tensor in arguments.items():
+        leaf = declare_argument(tensor, name, scope.batch_axes.get(name, 0))
+        if leaf is not None:
+            scope.arguments[name] = leaf
+            leaves.append(leaf)
+    return leaves
+
+
+def _watch_weights() -> None:
+    start, state.unwatched = len(state.weights) - state.unwatched, 0
+    with torch._C.DisableTorchFunction():
+        for reference in state.weights[max(start, 0) :]:
+            leaf = reference()
+            if leaf is not None and leaf.storage is not None and leaf.checksum is None:
+                if storage_of(leaf.origin) is leaf.storage:
+                    watch(leaf.origin, leaf.storage)
+    if len(state.weights) > 64:
+        state.weights = list({id(r): r for r in state.weights if r() is not None}.values())
+
+
+@functools.cache
+def _pause_for_optimizers() -> None:
+    """A method that takes an optimiser's step, as Lightning's may, does so in plain PyTorch."""
+
+    def resumed(closure: Callable[[], Any]) -> Any:
+        with Call(None):
+            return closure()
+
+    def before(_: object, args: Any, kwargs: Any) -> Any:
+        if not state.depth:
+            return None
+        state.paused = -1
+        args = tuple(functools.partial(resumed, each) if callable(each) else each for each in args)
+        closure = kwargs.get("closure")
+        return args, kwargs | ({"closure": functools.partial(resumed, closure)} if closure else {})
+
+    def after(*_: object) -> None:
+        state.paused = None
+
+    optimizer.register_optimizer_step_pre_hook(before)
+    optimizer.register_optimizer_step_post_hook(after)
