@@ -79,7 +79,7 @@ def test_whole_and_at_the_floor(attend):
     x = torch.randn(2, LENGTH, HEADS * WIDTH, device=DEVICE)
     real = (torch.arange(LENGTH) >= torch.tensor([[0], [200]])).to(DEVICE)
     with pytest.raises(koila.BudgetError) as refusal:
-        koila.fit(copy.deepcopy(plain), 1)(x, real)
+        koila.fit(copy.deepcopy(plain), 1)(x, real).backward()
     fitted = [koila.fit(copy.deepcopy(plain), b) for b in ("1GiB", refusal.value.required_bytes)]
 
     # PyTorch's fused kernels lose the gradient of a row that a finite number masks whole.

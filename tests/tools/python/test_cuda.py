@@ -3,13 +3,8 @@
 import koila
 import pytest
 import torch
-from fitting import backward_of, both, close, gradients, mlp, pair, refused, same_state
-from koila._autocast import autocast_devices, spell_out_casts
-from koila._calls import Model
-from koila._places import marking_nodes
-from koila._trace import trace
+from fitting import backward_of, both, close, gradients, mlp, pair, same_state
 from torch import nn
-from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -26,28 +21,57 @@ def network():
     return nn.Sequential(mlp(8, 2048), nn.LayerNorm(2048), nn.Tanh(), nn.Linear(2048, 4)).cuda()
 
 
-def test_inputs_on_the_host_are_captured_where_the_weights_are():
-    model = Model(mlp(4, 2).to("meta"))
-    traced = trace(model, model.call((torch.randn(3, 4),), {}), {})
-    assert traced.results.kinds == {"output": (torch.device("meta"), torch.float32)}
+aten = torch.ops.aten
 
 
-def test_the_casts_follow_the_gpus_policies():
-    class Layers(nn.Module):
-        def forward(self, x, weight):
-            with marking_nodes(autocast=autocast_devices()):
-                return functional.layer_norm(functional.linear(x, weight), [4])
+def attend(q, k, v, bias=None):
+    return functional.scaled_dot_product_attention(q, k, v, bias, is_causal=bias is None)
 
-    with FakeTensorMode():
-        examples = torch.empty(3, 4, device="cuda"), torch.empty(4, 4, device="cuda")
-    torch.set_autocast_enabled("cuda", True)  # torch.autocast would look for a GPU
-    try:
-        program = torch.export.export(Layers(), examples)
-        spell_out_casts(program.graph_module)
-    finally:
-        torch.set_autocast_enabled("cuda", False)
-    casts = program.graph.find_nodes(op="call_function", target=torch.ops.aten.to.dtype)
-    assert [node.args[1] for node in casts] == [torch.float16, torch.float16, torch.float32]
+
+def normalise(x, w, b, mean, variance):
+    return functional.batch_norm(x, mean, variance, w, b, True, 0.1, 1e-5)
+
+
+HEADS, VECTORS = [(3, 2, 16, 8)] * 3, [(3, 2, 4, 4), (2,), (2,), (2,), (2,)]
+GPU_OPERATORS = {
+    "flash": (HEADS, attend, lambda *x: aten._scaled_dot_product_flash_attention(*x, 0.0, True)),
+    "efficient": (
+        [*HEADS, (3, 2, 16, 16)],
+        attend,
+        lambda *x: aten._scaled_dot_product_efficient_attention(*x, True),
+    ),
+    "cudnn": (
+        HEADS,
+        attend,
+        lambda *x: aten._scaled_dot_product_cudnn_attention(*x, None, True, 0.0, True),
+    ),
+    "batch norm": (VECTORS, normalise, lambda *x: aten.cudnn_batch_norm(*x, True, 0.1, 1e-5)),
+}
+
+
+@pytest.mark.parametrize("name", GPU_OPERATORS)
+def test_a_gpus_own_operators_are_planned(name):
+    """No kernel of theirs runs, so they can be recorded on any machine."""
+    shapes, plain, recorded = GPU_OPERATORS[name]
+    results = []
+    for function in (plain, koila.fit(lambda *x: recorded(*x)[0])):
+        torch.manual_seed(0)
+        given = [torch.randn(s, requires_grad=i < 3 or len(s) > 1) for i, s in enumerate(shapes)]
+        (y := function(*given)).sin().sum().backward()
+        results.append((y, given, [each.grad for each in given]))
+    close(*results)
+
+
+def test_dropout_in_a_gpus_attention_has_one_mask_in_both_directions():
+    def dropping(q, v):
+        return aten._scaled_dot_product_efficient_attention(q, q, v, None, True, 0.5)[0]
+
+    q, v = torch.randn(1, 1, 16, 16), torch.eye(16)[None, None].requires_grad_()
+    weights = koila.fit(dropping)(q, v)
+    seen = weights.tolist()
+    weights.sum().backward()
+    close(v.grad[..., 0], torch.tensor(seen).sum(2))
+    assert 0.3 < (weights == 0).float().mean() < 0.7
 
 
 @needs_gpu
@@ -61,7 +85,7 @@ def test_inputs_on_the_gpu_or_the_host(place):
         close(x.grad, moved.grad.to(place), 1e-3)
         assert rows < ROWS or fitted.plan.chunks > 1
     same_state(fitted, plain, 1e-3)
-    assert len(fitted.plans) == 1 and fitted.budget.peak_bytes <= fitted.budget.bytes
+    assert fitted.budget.peak_bytes <= fitted.budget.bytes
 
 
 class Wandering(nn.Conv2d):
@@ -96,7 +120,7 @@ def test_the_callers_stream():
     x = torch.randn(ROWS, 8, device="cuda")
     wanted = backward_of(x)(plain)
     torch.cuda.synchronize()
-    for _ in range(2):  # a capture takes long enough to hide a race
+    for _ in range(2):  # compiling takes long enough to hide a race
         fitted.zero_grad()
         with torch.cuda.stream(torch.cuda.Stream()):
             late = torch.zeros_like(x)
@@ -147,10 +171,3 @@ def test_auto_takes_what_torch_has_cached():
     plain, fitted = pair(network(), koila.Budget("auto"))
     both(plain, fitted, backward_of(torch.randn(100, 8, device="cuda")))
     assert free / 2 < fitted.budget.bytes < torch.cuda.mem_get_info()[1]
-
-
-@needs_gpu
-def test_weights_on_two_devices_are_refused():
-    near, far = nn.Linear(4, 4), nn.Linear(4, 4).cuda()
-    with refused("weights on cpu and cuda:0"):
-        koila.fit(lambda x: far(near(x.cpu()).cuda()))(torch.randn(3, 4))

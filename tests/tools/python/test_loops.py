@@ -57,7 +57,7 @@ def test_a_batchnorm_cnn_with_a_short_last_batch():
         return [descend(optimizer, criterion(model(x), y)) for _ in range(5) for x, y in loader]
 
     (plain,), (fitted,) = compare(train, [model], 3 * MIB)
-    assert len(fitted.plans) == 1
+    assert len(fitted.plans) == 2  # for the first sizes, and then for any
     close(fitted.state_dict(), plain.state_dict(), 1e-2)
     with torch.no_grad():
         close(fitted.eval()(images), fitted.original(images))
@@ -122,7 +122,7 @@ def test_a_language_model_on_batches_of_changing_length(family):
 
     model = transformers.AutoModelForCausalLM.from_config(config)
     _, (fitted,) = compare(train, [model], 3 * MIB, optimizer="adam")
-    assert len(fitted.plans) == 1
+    assert len(fitted.plans) == 2  # for the first sizes, and then for any
 
 
 class EinopsTransformer(nn.Module):
@@ -151,7 +151,7 @@ def test_a_model_written_with_einops():
         return [descend(optimizer, functional.cross_entropy(model(x), y)) for x, y in batches]
 
     _, (fitted,) = compare(train, [EinopsTransformer()], 2 * MIB)
-    assert len(fitted.plans) == 1
+    assert len(fitted.plans) == 2  # for the first sizes, and then for any
 
 
 class UNet(nn.Module):

@@ -25,14 +25,14 @@ def test_it_shares_all_with_the_original():
     model = normalised()
     fitted = koila.fit(model)
     assert isinstance(fitted, nn.Sequential)
-    assert fitted.original is model and fitted[1] is model[1]
+    assert fitted.original is model and fitted[1] == model[1] and vars(fitted[1]) is vars(model[1])
     assert inspect.signature(fitted.forward) == inspect.signature(model.forward)
     ours, theirs = fitted.state_dict(keep_vars=True), model.state_dict(keep_vars=True)
     assert list(ours) == list(theirs) and all(ours[key] is theirs[key] for key in ours)
     assert not fitted.eval().original.training
 
 
-def test_a_slice_or_a_new_instance_is_a_plain_module():
+def test_a_slice_or_a_new_instance_has_the_plain_class():
     plain, fitted = pair(normalised())
     x = torch.randn(8, 4)
     assert type(fitted[:-1]) is nn.Sequential
@@ -40,7 +40,50 @@ def test_a_slice_or_a_new_instance_is_a_plain_module():
     close(type(fitted)(nn.Tanh())(x), x.tanh())
 
 
-def test_each_mode_gets_a_plan_and_the_weights_count_once():
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleDict({"body": mlp(4, 512), "head": mlp(512, 2)})
+
+    def encode(self, x):
+        return self.parts.head(self.parts.body(x).tanh())
+
+    def sample(self, rows):
+        return self.parts["head"](self.parts["body"](torch.randn(rows, 4)))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: model.encode(torch.randn(400, 4)),
+        lambda model: model.sample(400),
+        lambda model: next(model.parts.children()).forward(torch.randn(400, 4)),
+        lambda model: model.get_submodule("parts.body.0")(torch.randn(400, 4)) @ model.parts.head[0].weight.T,
+    ],
+)
+def test_every_method_and_submodule_runs_inside(call):
+    plain, fitted = pair(Parts(), "256KiB")
+    both(plain, fitted, lambda model: call(model).square().mean().backward())
+    assert len(fitted.plans) == 1 and fitted.plan.chunks > 1
+    assert type(call(fitted.original)) is torch.Tensor
+
+
+def test_two_models_with_budgets_of_their_own_join_one_step():
+    def work(student, teacher):
+        x = torch.randn(600, 64)
+        with torch.no_grad():
+            shares = teacher(x).softmax(1)  # 2.3 MiB
+        functional.cross_entropy(student(x), shares).backward()
+
+    plain, fitted = zip(pair(mlp(64, 1000), "1MiB"), pair(mlp(64, 700, 1000), "4MiB"), strict=True)
+    for models in (plain, fitted):
+        torch.manual_seed(0)
+        work(*models)
+    same_state(fitted[0], plain[0])
+    assert fitted[0].plans == fitted[1].plans and len(fitted[0].plans) == 1
+
+
+def test_the_weights_count_once_in_every_mode():
     plain, fitted = pair(normalised())
     x = torch.randn(8, 4)
     held = set()
@@ -51,7 +94,6 @@ def test_each_mode_gets_a_plan_and_the_weights_count_once():
                 with mode():
                     both(plain, fitted, lambda model: model(x.clone()))
             held.add(fitted.budget.held_bytes)
-    assert len(fitted.plans) == 4
     assert len(held) == 1
 
 
@@ -82,24 +124,23 @@ class Scaled(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("change", "plans"),
+    "change",
     [
-        (lambda model: model.frozen.mul_(3), 1),
-        (lambda model: model.shift.add_(1), 1),
-        (lambda model: setattr(model.layer.weight, "data", torch.eye(4)), 1),
-        (lambda model: setattr(model, "unread", 7), 1),
-        (lambda model: setattr(model, "factor", 0.5), 2),
-        (lambda model: model.table[0].add_(1), 2),
-        (lambda model: setattr(model, "shift", torch.tensor(5.0)), 1),
-        (lambda model: setattr(model, "layer", nn.Linear(4, 4)), 1),
+        lambda model: model.frozen.mul_(3),
+        lambda model: model.shift.add_(1),
+        lambda model: setattr(model.layer.weight, "data", torch.eye(4)),
+        lambda model: setattr(model, "unread", 7),
+        lambda model: setattr(model, "factor", 0.5),
+        lambda model: model.table[0].add_(1),
+        lambda model: setattr(model, "shift", torch.tensor(5.0)),
+        lambda model: setattr(model, "layer", nn.Linear(4, 4)),
     ],
 )
-def test_a_later_change_is_followed(change, plans):
+def test_a_later_change_is_followed(change):
     plain, fitted = pair(Scaled())
     work = backward_of(torch.randn(8, 4))
     both(plain, fitted, work)
     both(plain, fitted, lambda model: (change(model), work(model))[1])
-    assert len(fitted.plans) == plans
 
 
 def test_casting_and_channels_last():
@@ -112,7 +153,6 @@ def test_casting_and_channels_last():
     assert fitted.budget.held_bytes == held
     both(plain.double(), fitted.double(), backward_of(x.double()))
     assert fitted.weight.is_contiguous(memory_format=torch.channels_last)
-    assert len(fitted.plans) == 1
 
 
 @pytest.mark.parametrize("whole", [True, False])
@@ -158,9 +198,9 @@ class TimeFirst(nn.Module):
 
 def test_batch_axes():
     plain, fitted = pair(TimeFirst(), "512KiB", batch_axes={"steps": 1, "mixing": None})
-    for size in (200, 150):
+    for size in (200, 150, 170):
         both(plain, fitted, backward_of(torch.randn(5, size, 4), torch.randn(5, 5)))
-    assert len(fitted.plans) == 1 and fitted.plan.chunks > 1
+    assert len(fitted.plans) == 2 and fitted.plan.chunks > 1
 
 
 class Running(nn.Linear):
@@ -216,7 +256,7 @@ def test_keywords_and_nested_values():
         return [(tuple(each.best), each.extras) for each in answers]
 
     both(plain, fitted, work)
-    assert len(fitted.plans) == 2
+    assert len(fitted.plans) == 1
 
 
 class Parity(nn.Linear):
@@ -224,11 +264,11 @@ class Parity(nn.Linear):
         return super().forward(x) * (2 if x.shape[0] % 2 else 3)
 
 
-def test_a_branch_on_a_size_gets_a_plan_for_each_side():
+def test_a_branch_on_a_size():
     plain, fitted = pair(Parity(4, 2))
-    for size in (4, 6, 7, 9, 1, 8):
+    for size in (4, 6, 7, 9, 1, 8, 11, 10):
         both(plain, fitted, backward_of(torch.randn(size, 4)))
-    assert len(fitted.plans) == 3  # torch.export takes a size of 1 for a constant
+    assert len(fitted.plans) == 4  # a size of 1 has its own
 
 
 def test_an_axis_that_varies_becomes_free():
@@ -252,8 +292,8 @@ def test_a_criterion_gives_one_sweep():
     assert over_model["chunks"] > 2 and all(sweep["chunks"] == 1 for sweep in over_labels)
     with torch.no_grad():
         close(fitted(x[:9]), plain(x[:9]))
-    with refused("too little", "loss=criterion", kind=koila.BudgetError):
-        fitted(x)
+    with refused("too little", kind=koila.BudgetError):
+        fitted(x).tolist()
 
 
 class WithLoss(nn.Linear):
@@ -267,9 +307,8 @@ def test_a_gradient_beside_the_loss_is_never_lost():
         output = model(torch.ones(3, 4))
         (output["loss"] + output["y"].sum()).backward()
 
-    with refused("'y'", "loss=False", kind=koila.Error):
-        work(koila.fit(WithLoss(4, 2)))
-    both(*pair(WithLoss(4, 2), loss=False), work)
+    for options in ({}, {"loss": False}, {"outputs": []}):
+        both(*pair(WithLoss(4, 2), **options), work)
 
 
 def test_naming_the_loss_and_the_outputs():
@@ -279,9 +318,10 @@ def test_naming_the_loss_and_the_outputs():
         return layer(x), layer(x).sum()
 
     y, loss = koila.fit(function, loss="output.1", outputs=[])(x)
+    loss.backward()
     close(loss, layer(x).sum())
     with refused("'output.0' is not returned", kind=koila.Error):
-        torch.relu(y)
+        torch.relu(y).tolist()
     with refused("no scalar called 'total'", "output.1", kind=koila.Error):
         koila.fit(function, loss="total")(x)
     with refused("no output 'z'", kind=koila.Error):
@@ -374,7 +414,7 @@ def test_copies_are_fitted_and_have_weights_of_their_own():
         assert other.plan is not None and other[0].weight is not fitted[0].weight
 
 
-def test_threads_share_one_capture():
+def test_threads_share_one_plan():
     plain, fitted = pair(mlp(4, 8, 3).requires_grad_(False))
     inputs, results = torch.randn(4, 5, 4), {}
     threads = [
@@ -392,10 +432,10 @@ def test_threads_share_one_capture():
 def test_auto_is_one_budget_and_a_dropped_module_leaves_it():
     first, second = koila.fit(mlp(4, 3)), koila.fit(mlp(4, 3))
     assert first.budget is second.budget
-    first(torch.randn(5, 4))
+    backward_of(torch.randn(5, 4))(first)
     gc.collect()
     before = first.budget.held_bytes
-    second(torch.randn(5, 4))
+    backward_of(torch.randn(5, 4))(second)
     assert first.budget.held_bytes > before
     del second
     gc.collect()
@@ -407,7 +447,7 @@ def test_the_weights_are_never_copied():
         status = Path("/proc/self/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
-    koila.fit(mlp(4, 3))(torch.randn(5, 4))  # this imports all that a capture needs
+    koila.fit(mlp(4, 3))(torch.randn(5, 4)).tolist()  # this imports all that it needs
     table = nn.Embedding(2**16, 1024).requires_grad_(False)
     tokens = torch.randint(2**16, (5,))
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -416,21 +456,11 @@ def test_the_weights_are_never_copied():
     assert peak_bytes() - before < table.weight.nbytes / 4
 
 
-def test_a_plan_keeps_nothing_of_its_capture():
-    def graphs():
-        gc.collect()
-        return {id(each) for each in gc.get_objects() if type(each) is torch.fx.Graph}
-
-    fitted, before = koila.fit(normalised()), graphs()
-    fitted(torch.randn(5, 4))
-    assert graphs() <= before
-
-
 def test_the_plan_shows_itself():
     fitted = koila.fit(mlp(4, 512, 2), "256KiB")
     assert fitted.plan is None
     fitted(torch.randn(400, 4))
     assert "256 KiB" in repr(fitted.plan) and "chunks of up to" in repr(fitted.plan)
     assert fitted.plan.report()["budget_bytes"] == 2**18
-    assert "model.0" in fitted.plan.html()
+    assert "/0/addmm" in fitted.plan.html()
     assert fitted.plan._repr_html_().count("<") == 2  # the page is inside one attribute

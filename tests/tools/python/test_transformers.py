@@ -1,8 +1,7 @@
-import koila
 import pytest
 import torch
 import transformers
-from fitting import both, close, pair, refused
+from fitting import both, close, pair
 
 
 def language_model():
@@ -43,15 +42,9 @@ def test_autocast_spares_the_rotary_angles(dtype):
         assert (ours.grad - theirs.grad).norm() < 0.03 * theirs.grad.norm()
 
 
-def test_generate_works_without_a_cache():
+def test_generate_keeps_its_cache_and_stops_compiling():
     plain, fitted = pair(language_model().eval())
-    prompt = torch.randint(3, 64, (2, 4))
-    with pytest.warns(koila.CaptureWarning, match="no cache"):
-        text = fitted.generate(prompt, max_new_tokens=6)
-    assert torch.equal(text, plain.generate(prompt, max_new_tokens=6))
-    assert len(fitted.plans) == 1
-
-    with refused("generate(use_cache=True)", "model.original.generate()"):
-        fitted.generate(prompt, use_cache=True)
-    with refused("'past_key_values' is not returned", kind=koila.Error):
-        fitted(prompt).past_key_values.get_seq_length()
+    prompt, options = torch.randint(3, 64, (2, 4)), {"min_new_tokens": 20, "max_new_tokens": 20}
+    assert torch.equal(fitted.generate(prompt, **options), plain.generate(prompt, **options))
+    assert len(fitted.plans) <= 5
+    assert fitted(prompt).past_key_values.get_seq_length() == 4

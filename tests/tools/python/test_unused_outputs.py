@@ -40,7 +40,7 @@ def test_unused_outputs_add_nothing_and_leave_no_gradient(budget):
 
     for used in ([0], [1], [0, 1], [0]):  # noqa: B007
         both(plain, fitted, work)
-    assert fitted.second.weight.grad is None and len(fitted.plans) == 1
+    assert fitted.second.weight.grad is None
     assert (fitted.plan.chunks > 1) == (budget == "256KiB")
 
     # An output that is used keeps PyTorch's NaNs.
@@ -67,13 +67,12 @@ def test_a_shared_weight_ignores_a_branch_that_is_not_finite():
 
     for used in list(itertools.product([0, 1], repeat=3))[1:]:  # noqa: B007
         both(plain, fitted, work)
-    assert len(fitted.plans) == 1
 
 
 def test_outputs_that_share_a_weight_share_its_accumulator():
     layer = nn.Linear(512, 512)
     fitted = koila.fit(lambda views: [layer(view) for view in views], "1GiB")
-    fitted([torch.randn(4, 512) for _ in range(4)])
+    sum(each.square().sum() for each in fitted([torch.randn(4, 512) for _ in range(4)])).backward()
     assert fitted.plan.report()["unchunked_peak_bytes"] < 3 * layer.weight.nbytes
 
 

@@ -64,6 +64,10 @@ class Recording:
         devices = {value.type.device for value in (*self.leaves, *self.roots)}
         return max(devices, key=lambda device: (device.type != "cpu", -(device.index or 0)))
 
+    @functools.cached_property
+    def input_bytes(self) -> int:
+        return sum(leaf.type.nbytes for leaf in self.leaves if not is_weight(leaf))
+
     def number_ranges(self) -> dict[Value, range]:
         """Where each leaf's sizes, and each call's numbers, lie among `numbers`."""
         counts = [len(leaf.type.shape) for leaf in self.leaves]

@@ -79,7 +79,7 @@ def family_of(budget: Budget, key: Hashable) -> Family:
 def plan_for(recording: Recording, account: Account) -> Plan:
     family = family_of(account.budget, recording.key)
     for plan in family.plans:
-        if is_tuned(plan, account) and plan._serves(recording):
+        if is_tuned(plan, account) and plan._serves(recording) and not _outgrows(recording, plan, account):
             return plan
     return _compile(recording, account, family)
 
@@ -87,6 +87,13 @@ def plan_for(recording: Recording, account: Account) -> Plan:
 def is_tuned(plan: Plan, account: Account) -> bool:
     """Its schedules were chosen for about the room that there is."""
     return abs(plan._held_bytes - account.held_bytes) <= account.memory.bytes() // 8
+
+
+def _outgrows(recording: Recording, plan: Plan, account: Account) -> bool:
+    """A far larger step, which may not fit whole, would fall to the plan's slowest schedule."""
+    if recording.input_bytes <= 2 * plan._input_bytes:
+        return False
+    return sum(node.type.nbytes for node in recording.nodes if node.type) > account.memory.bytes()
 
 
 def run_planned(recording: Recording, account: Account) -> list[Tensor]:

@@ -74,6 +74,10 @@ class Lowering:
         )
 
         ranges, modules = recording.number_ranges(), {}
+        for leaf in recording.leaves:  # sizes are named after the arguments that have them
+            if type(leaf) is Leaf and leaf.name:
+                for axis, column in enumerate(self._shape_columns(leaf)):
+                    self._symbols.setdefault(column, f"{leaf.name}_{axis}")
         for leaf in recording.leaves:
             modules[leaf] = self._declare(leaf, ranges[leaf], names)
         for node in recording.nodes:

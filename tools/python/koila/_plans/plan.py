@@ -17,6 +17,7 @@ from torch import Tensor
 from koila import _core
 from koila._errors import BudgetError
 from koila._graph.keys import plain_pytorch
+from koila._graph.leaves import Leaf
 from koila._graph.recording import Recording
 from koila._plans import disk
 from koila._plans.budget import Scope
@@ -47,6 +48,9 @@ class Plan:
         self.chunks = 0
         self._name = " and ".join(dict.fromkeys(scope.name for scope in scopes))
         self._numbers, self._held_bytes = recording.numbers, held_bytes
+        self._input_bytes = recording.input_bytes
+        weights = [leaf.origin for leaf in recording.leaves if type(leaf) is Leaf]
+        self._trained = [names[id(w)] for w in weights if id(w) in names and w.requires_grad]
         self._scalars, self._counts = lowering.scalars, lowering.counts
         self._formulas, self._twins = lowering.formulas, lowering.twins
         free = lowering.formulas.keys() | lowering.twins.keys()
@@ -80,6 +84,9 @@ class Plan:
 
     def __repr__(self) -> str:
         _, _, lines = self._runner.summary().rstrip().partition("\n")
+        # The compiler does not know whose each gradient is.
+        trained = ", ".join(sorted(self._trained)[:3]) + ", ..." * (len(self._trained) > 3)
+        lines = re.sub(r": gradient0.*", lambda _: trained and f": {trained}", lines)
         return f"{self._name}\n{_advice(lines)}"
 
     def _repr_html_(self) -> str:

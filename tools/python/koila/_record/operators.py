@@ -25,7 +25,7 @@ aten = torch.ops.aten
 MAX_DRAWN_AT_ONCE = 16  # elements, which then come from PyTorch's own generator
 MAX_SCRATCH = 1 << 16  # elements of an empty tensor of integers, which C++ may fill by its pointer
 
-_seeds: weakref.WeakValueDictionary[int, Leaf] = weakref.WeakValueDictionary()
+_seeds: weakref.WeakValueDictionary[tuple[int, int], Leaf] = weakref.WeakValueDictionary()
 _positions: weakref.WeakKeyDictionary[Value, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
@@ -191,9 +191,14 @@ def _index_put(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
 def _seed(device: torch.device) -> Leaf:
     """From PyTorch's generator. A checkpoint restores that, and its second draw is the same leaf."""
     with plain_pytorch():
-        number = int(torch.randint(2**62, (), device="cpu"))
-        if (leaf := _seeds.get(number)) is None:
-            leaf = _seeds[number] = Leaf(torch.tensor([number, 0], device="cpu"), None)
+        if device.type == "cuda":  # a draw there would wait for the GPU
+            generator = torch.cuda.default_generators[device.index]
+            key = generator.initial_seed() % 2**63, generator.get_offset()
+            generator.set_offset(key[1] + 4)
+        else:
+            key = int(torch.randint(2**62, (), device="cpu")), 0
+        if (leaf := _seeds.get(key)) is None:
+            leaf = _seeds[key] = Leaf(torch.tensor(key, device="cpu"), None)
     return leaf
 
 
