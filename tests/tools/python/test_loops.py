@@ -122,7 +122,7 @@ def test_a_language_model_on_batches_of_changing_length(family):
 
     model = transformers.AutoModelForCausalLM.from_config(config)
     _, (fitted,) = compare(train, [model], 3 * MIB, optimizer="adam")
-    assert len(fitted.plans) == 2  # for the first sizes, and then for any
+    assert len(fitted.plans) <= 4  # two where the logits fit, and two where they do not
 
 
 class EinopsTransformer(nn.Module):

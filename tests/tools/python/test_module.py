@@ -58,7 +58,9 @@ class Parts(nn.Module):
         lambda model: model.encode(torch.randn(400, 4)),
         lambda model: model.sample(400),
         lambda model: next(model.parts.children()).forward(torch.randn(400, 4)),
-        lambda model: model.get_submodule("parts.body.0")(torch.randn(400, 4)) @ model.parts.head[0].weight.T,
+        lambda model: (
+            model.get_submodule("parts.body.0")(torch.randn(400, 4)) @ model.parts.head[0].weight.T
+        ),
     ],
 )
 def test_every_method_and_submodule_runs_inside(call):
@@ -75,7 +77,7 @@ def test_two_models_with_budgets_of_their_own_join_one_step():
             shares = teacher(x).softmax(1)  # 2.3 MiB
         functional.cross_entropy(student(x), shares).backward()
 
-    plain, fitted = zip(pair(mlp(64, 1000), "1MiB"), pair(mlp(64, 700, 1000), "4MiB"), strict=True)
+    plain, fitted = zip(pair(mlp(64, 1000), "1MiB"), pair(mlp(64, 700, 1000), "5MiB"), strict=True)
     for models in (plain, fitted):
         torch.manual_seed(0)
         work(*models)

@@ -108,6 +108,9 @@ DEEDS = {
     "new buffer": lambda self, y: (self.register_buffer("new", y.detach()), y)[1],
     "out": lambda _, y: y * torch.mul(y.detach(), 2, out=torch.empty(0)),
     "squeeze_": lambda _, y: (y[:, None] * 2).squeeze_(1).t_(),
+    "deep copy": lambda self, y: (
+        y * copy.deepcopy(self.layer).weight.sum() + copy.deepcopy(self.queue)[0, :4]
+    ),
     "vmap": lambda _, y: torch.vmap(torch.outer)(y, y),
     **{each.__name__: each for each in (count, remember, clip, replace_data, slope_of, enqueue)},
     **{each.__name__: each for each in (through_numpy, change_an_array, hook_an_activation)},

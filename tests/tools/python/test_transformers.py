@@ -46,5 +46,8 @@ def test_generate_keeps_its_cache_and_stops_compiling():
     plain, fitted = pair(language_model().eval())
     prompt, options = torch.randint(3, 64, (2, 4)), {"min_new_tokens": 20, "max_new_tokens": 20}
     assert torch.equal(fitted.generate(prompt, **options), plain.generate(prompt, **options))
-    assert len(fitted.plans) <= 5
+    fitted.generate(prompt, min_new_tokens=9, max_new_tokens=9)
+    plans = set(fitted.plans)
+    fitted.generate(prompt, min_new_tokens=30, max_new_tokens=30)
+    assert set(fitted.plans) == plans and len(plans) < 10
     assert fitted(prompt).past_key_values.get_seq_length() == 4

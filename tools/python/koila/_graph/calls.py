@@ -44,9 +44,11 @@ class Call:
 
         operands = [each for each in _flat(self.named().values()) if type(each) is TensorType]
         types = [*operands, *(each for each in self.results if each is not None)]
-        self.single = self.failure is None and self.layout.is_leaf()
-        self.whole = not self.name.startswith("aten::") or any(
-            each.dtype not in PLANNED_TYPES for each in types
+        self.single = self.failure is None and self.layout.is_leaf() and any(self.results)
+        # Attention's state of a generator has a type that plans lack, and no plan reads it.
+        foreign = any(each.dtype not in PLANNED_TYPES for each in types)
+        self.whole = not self.name.startswith("aten::") or (
+            foreign and "attention" not in self.name
         )
         self.is_product = any(word in self.name for word in PRODUCTS)
         floating = all(each.dtype.is_floating_point for each in types)
@@ -93,10 +95,13 @@ class Call:
         finally:
             logger.disabled = disabled
         results, self.layout = pytree.tree_flatten(made)
+        self.constants = [None if isinstance(each, Tensor) else each for each in results]
+        if not self.op._schema.returns:
+            raise NotImplementedError(f"{self.name} is called for its effect")
         for result in results:
-            if result is not None and not is_dense_tensor(result):
-                raise NotImplementedError(f"{self.name} returns more than dense tensors")
-            kind = None if result is None else type_of(result)
+            if not (is_dense_tensor(result) or type(result) in (type(None), bool, int)):
+                raise NotImplementedError(f"{self.name} returns more than dense tensors and sizes")
+            kind = type_of(result) if isinstance(result, Tensor) else None
             if kind and not self.op.is_view and (kind.offset or memory_order(kind) is None):
                 kind = kind.contiguous()
             self.results.append(kind)

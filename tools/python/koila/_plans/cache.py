@@ -79,7 +79,11 @@ def family_of(budget: Budget, key: Hashable) -> Family:
 def plan_for(recording: Recording, account: Account) -> Plan:
     family = family_of(account.budget, recording.key)
     for plan in family.plans:
-        if is_tuned(plan, account) and plan._serves(recording) and not _outgrows(recording, plan, account):
+        if (
+            is_tuned(plan, account)
+            and plan._serves(recording)
+            and not _outgrows(recording, plan, account)
+        ):
             return plan
     return _compile(recording, account, family)
 

@@ -67,7 +67,7 @@ class Plan:
             self._runner = _core.Runner(memory, saved)
             return
         start = time.monotonic()
-        with _progress(self._name), _in_python_words():
+        with _progress(self._name), _in_python_words(), plain_pytorch(autograd=True):
             self._runner = _core.Runner(memory, text, self._name, held_bytes, prepaid_bytes)
         if time.monotonic() - start > SECONDS_WORTH_SAVING:
             disk.write(path, self._runner.save())

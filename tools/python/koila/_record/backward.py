@@ -56,7 +56,9 @@ def _end(task: int) -> None:
     if state.paused != task:
         _run(task, [])
     state.paused = None
-    if current_task() != -1:  # it ran inside another, as a reentrant checkpoint does
+    if (
+        torch._C._current_autograd_node() is not None
+    ):  # it ran inside another, as a reentrant checkpoint does
         return
     lookahead.forget_step()
     for tensor in unrun(living()[0]):

@@ -14,7 +14,7 @@ from koila._graph.types import TensorType, contiguous_type, memory_order
 from koila._graph.values import Value, apply, converted, find_call, full
 from koila._record import evaluate
 from koila._record.cells import cell_of
-from koila._record.deferred import defer
+from koila._record.deferred import Deferred, defer
 from koila._record.immediate import Arguments, Keywords, run_now
 from koila._record.operands import NotRecordable, is_unrun, read, value_of
 from koila._record.recorder import RULES, Rule, assign, must_wait, pure, record, view
@@ -76,6 +76,8 @@ def _source(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     name = op._schema.name
     if name == "aten::empty" and not kind.dtype.is_floating_point and 0 < kind.numel <= MAX_SCRATCH:
         raise NotRecordable
+    if name == "aten::new_empty" and not kind.shape and type(args[0]) is not Deferred:
+        return run_now(op, args, kwargs, joins=False)  # it begins a deep copy
     number = _named(op, args, kwargs).get("fill_value", int("ones" in name))
     return defer(_filled(kind, number, scope), kind)
 

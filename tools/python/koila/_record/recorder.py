@@ -71,12 +71,11 @@ def pure(op: OpOverload, args: Arguments, kwargs: Keywords, seed: Value | None =
     value = apply(call, inputs if seed is None else [*inputs, seed], state.scope, state.flags)
     if call.single:
         kind = value.type
-        if kind is None:
-            raise NotRecordable
         return defer(value if 0 not in kind.shape else full(kind, 0), kind)
-    if not any(call.results):
-        raise NotRecordable
-    return call.layout.unflatten([item and defer(item, item.type) for item in items_of(value)])
+    items = zip(items_of(value), call.constants, strict=True)
+    return call.layout.unflatten(
+        [defer(item, item.type) if item else other for item, other in items]
+    )
 
 
 def assign(target: Tensor, value: Value) -> Tensor:
@@ -151,7 +150,7 @@ def view(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     if op is aten.detach.default or op is aten.alias.default:
         return _alias(source, cell.read(), cell.type)
     call, inputs = find_call(op, args, kwargs, read)
-    if call.failure is not None or not call.results and call.single:
+    if call.failure is not None:
         raise NotRecordable
     if not call.single:
         items = items_of(apply(call, inputs, state.scope, state.flags))
