@@ -61,12 +61,12 @@ void Group::exchange(const std::vector<Message>& messages) {
 }
 
 // Ballots and texts lie outside the budget, so a rank that has run out of memory can say so.
-std::vector<Group::Ballot> Group::vote(const Ballot& own) {
-  constexpr std::int64_t kFields = sizeof(Ballot) / sizeof(std::int64_t);
-  std::vector<Ballot> ballots(size());
-  ballots[rank()] = own;
-  sum(at::from_blob(ballots.data(), {size() * kFields}, at::kLong));
-  return ballots;
+std::vector<Group::Vote> Group::exchange_votes(const Vote& own) {
+  constexpr std::int64_t kFields = sizeof(Vote) / sizeof(std::int64_t);
+  std::vector<Vote> votes(size());
+  votes[rank()] = own;
+  sum(at::from_blob(votes.data(), {size() * kFields}, at::kLong));
+  return votes;
 }
 
 std::vector<std::string> Group::texts(const std::vector<std::int64_t>& lengths,
@@ -81,61 +81,61 @@ std::vector<std::string> Group::texts(const std::vector<std::int64_t>& lengths,
   return all;
 }
 
-/// A ballot that says "stop" has the length of its reason as its number.
-std::optional<Group::Verdict> Group::hear_objections(const std::vector<Ballot>& ballots,
-                                                     std::string_view own) {
-  const auto worst = std::ranges::max_element(ballots, {}, &Ballot::stance);
-  const auto stance = static_cast<Stance>(worst->stance);
-  const auto who = worst - ballots.begin();
-  if (stance == Stance::go_on) return std::nullopt;
-  if (stance == Stance::retry) return Verdict{true, concat("rank ", who, " starts again")};
+/// A vote that says "stop" has the length of its reason as its number.
+std::optional<Group::Abort> Group::gather_errors(const std::vector<Vote>& votes,
+                                                 std::string_view own) {
+  const auto worst = std::ranges::max_element(votes, {}, &Vote::decision);
+  const auto decision = static_cast<Decision>(worst->decision);
+  const auto who = worst - votes.begin();
+  if (decision == Decision::go_on) return std::nullopt;
+  if (decision == Decision::retry) return Abort{true, concat("rank ", who, " starts again")};
   std::vector<std::int64_t> lengths(size());
   lengths[who] = worst->number;
-  return Verdict{false, concat("rank ", who, ": ", texts(lengths, who == rank() ? own : "")[who])};
+  return Abort{false, concat("rank ", who, ": ", texts(lengths, who == rank() ? own : "")[who])};
 }
 
 std::vector<std::int64_t> Group::meet(std::string_view topic, std::int64_t detail,
                                       std::int64_t number) {
-  const Ballot own{.topic = digest(topic), .detail = detail, .number = number};
-  const std::vector<Ballot> ballots = vote(own);
-  verdict_ = hear_objections(ballots, "");
+  const Vote own{.topic = digest(topic), .detail = detail, .number = number};
+  const std::vector<Vote> votes = exchange_votes(own);
+  abort_ = gather_errors(votes, "");
   std::vector<std::int64_t> numbers;
-  for (const Ballot& other : ballots) {
-    if (!verdict_ && (other.topic != own.topic || other.detail != own.detail)) {
-      verdict_ = {false, concat("rank ", rank(), " has come to ", topic, ", and rank ",
-                                numbers.size(), " to something else. All ranks must make the same ",
-                                "calls in the same order")};
+  for (const Vote& other : votes) {
+    if (!abort_ && (other.topic != own.topic || other.detail != own.detail)) {
+      abort_ = {false, concat("rank ", rank(), " has come to ", topic, ", and rank ",
+                              numbers.size(), " to something else. All ranks must make the same ",
+                              "calls in the same order")};
     }
     numbers.push_back(other.number);
   }
-  if (verdict_) fail(verdict_->message);
+  if (abort_) fail(abort_->message);
   return numbers;
 }
 
 std::int64_t Group::transact(const std::function<void()>& work,
                              const std::function<bool(const std::exception&)>& can_retry) {
   // Goes to the meeting that the others reach next.
-  const auto object = [&](Stance stance, const std::string& reason) {
-    const Ballot own{.stance = static_cast<std::int64_t>(stance), .number = std::ssize(reason)};
-    const Verdict verdict = hear_objections(vote(own), reason).value();
-    if (stance == Stance::retry && !verdict.retry) fail(verdict.message);
+  const auto object = [&](Decision decision, const std::string& reason) {
+    const Vote own{.decision = static_cast<std::int64_t>(decision), .number = std::ssize(reason)};
+    const Abort aborted = gather_errors(exchange_votes(own), reason).value();
+    if (decision == Decision::retry && !aborted.retry) fail(aborted.message);
   };
   const auto stop = [&](const std::exception& error) {
     try {
-      object(Stance::stop, message_of(error));
+      object(Decision::stop, message_of(error));
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): this rank's own error says more
     }
   };
   for (std::int64_t restarts = 0;; ++restarts) {
-    verdict_.reset();
+    abort_.reset();
     try {
       work();
       return restarts;
     } catch (const std::exception& error) {
       // What a meeting threw may have been wrapped since, in the name of a kernel.
-      if (const auto verdict = std::exchange(verdict_, std::nullopt)) {
-        if (verdict->retry) continue;
-        fail(verdict->message);
+      if (const auto aborted = std::exchange(abort_, std::nullopt)) {
+        if (aborted->retry) continue;
+        fail(aborted->message);
       }
       if (!broken_.empty()) fail(broken_);
       try {
@@ -145,7 +145,7 @@ std::int64_t Group::transact(const std::function<void()>& work,
         throw;
       }
     }
-    object(Stance::retry, "");
+    object(Decision::retry, "");
   }
 }
 

@@ -71,27 +71,27 @@ class Group {
   double total(std::string_view topic, double number);
 
  private:
-  enum class Stance : std::uint8_t { go_on, retry, stop };
-  struct Ballot {
-    std::int64_t stance = 0;
+  enum class Decision : std::uint8_t { go_on, retry, stop };
+  struct Vote {
+    std::int64_t decision = 0;
     std::int64_t topic = 0;
     std::int64_t detail = 0;
     std::int64_t number = 0;
   };
   /// Why a meeting did not go on. Every rank knows.
-  struct Verdict {
+  struct Abort {
     bool retry = false;
     std::string message;
   };
 
-  std::vector<Ballot> vote(const Ballot& own);
-  std::optional<Verdict> hear_objections(const std::vector<Ballot>& ballots, std::string_view own);
+  std::vector<Vote> exchange_votes(const Vote& own);
+  std::optional<Abort> gather_errors(const std::vector<Vote>& votes, std::string_view own);
   std::vector<std::string> texts(const std::vector<std::int64_t>& lengths, std::string_view own);
   void use_transport(const std::function<void()>& call);
 
   std::unique_ptr<Transport> transport_;
   std::optional<LocalRank> local_rank_;
-  std::optional<Verdict> verdict_;
+  std::optional<Abort> abort_;
   std::string broken_;  // why the transport failed, after which nothing is sent
   std::int64_t sent_bytes_ = 0;
 };

@@ -201,7 +201,7 @@ class Simulation {
       chosen = 1;
       return {live, 0};
     }
-    const bool relays = depth == 0 && loop.kind == Sweep::Kind::pipelined;
+    const bool is_pipelined = depth == 0 && loop.kind == Sweep::Kind::pipelined;
     const auto attempt = [&](std::int64_t chunk) {
       const std::int64_t length = chunk_length(extent, chunk, 0);
       const double times = static_cast<double>(extent) / static_cast<double>(length);
@@ -209,8 +209,8 @@ class Simulation {
       sizes_.set(start_symbol(depth), 0);
       sizes_.set(length_symbol(depth), length);
       const auto outer = std::exchange(inside_, {loop.id, inside_.times * times});
-      const Cost cost = relays ? pipeline_loop(loop, body, live, chunk_count(extent, chunk))
-                               : block(loop.body, body, live, depth + 1);
+      const Cost cost = is_pipelined ? pipeline_loop(loop, body, live, chunk_count(extent, chunk))
+                                     : block(loop.body, body, live, depth + 1);
       inside_ = outer;
       // Copies and kernels run side by side, but for one chunk's.
       const auto [shorter, longer] = std::minmax(cost.seconds, cost.copy_seconds);
@@ -221,7 +221,7 @@ class Simulation {
     const std::int64_t longest = std::clamp<std::int64_t>(limit.value_or(extent), 1, extent);
     if (mode_ == Mode::given) return attempt(chosen);
     if (depth == 0 && setting_.plan.pinned_chunk) return attempt(longest);
-    if (const auto agreed = relays ? sizes_.find(micro_batch_symbol()) : std::nullopt)
+    if (const auto agreed = is_pipelined ? sizes_.find(micro_batch_symbol()) : std::nullopt)
       return attempt(std::min(*agreed, longest));
     return attempt(mode_ == Mode::least ? 1 : fastest(attempt, longest));
   }

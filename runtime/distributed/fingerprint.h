@@ -9,7 +9,7 @@
 
 namespace koila {
 
-/// Says what a rank has, as in "the seed 7". Ranks that list other terms cannot work together.
+/// Says what a rank has, as in "the seed 7". Ranks whose lines differ cannot work together.
 using Fingerprint = std::vector<std::string>;
 
 /// The same for plans of one model that meet in the same way, whatever budgets they were compiled
@@ -28,7 +28,7 @@ std::vector<std::int64_t> own_shares(const Plan& plan, const Program& program,
 Bindings bind_shares(const Plan& plan, const std::vector<std::vector<std::int64_t>>& shares,
                      int rank);
 
-/// Returns each rank's numbers. Throws Error on all ranks, naming the first term that differs.
+/// Returns each rank's numbers. Throws Error on all ranks, naming the first line that differs.
 std::vector<std::vector<std::int64_t>> compare_fingerprints(Group& group,
                                                             const Fingerprint& fingerprint,
                                                             std::vector<std::int64_t> numbers);

@@ -32,7 +32,7 @@ std::vector<Executable::Item> Executable::resolve(const Program& program, const 
     item.step = &block[i];
     item.allocate = std::move(entry.allocate);
     item.release = std::move(entry.release);
-    // The caller lends these at the Pause.
+    // The caller gives these at the Pause.
     std::erase_if(item.allocate, [&](BufferId id) {
       return buffer_of(program, schedule, id).role == Role::output_gradient;
     });

@@ -38,7 +38,7 @@ class Rank {
                                                            std::int64_t count) const;
   /// Refuses an output that is a file which any rank has opened so far. All ranks call this.
   void protect_inputs() const;
-  /// Throws Error on all ranks unless they list the same terms, and have the same shares.
+  /// Throws Error on all ranks unless they have the same fingerprint and the same shares.
   void agree_on(Fingerprint fingerprint) const;
 
  private:
