@@ -2,12 +2,13 @@
 
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import koila
 import numpy
 import pytest
 import torch
-from fitting import both, close, mlp, pair, refused
+from fitting import Doing, both, close, mlp, pair, refused
 from torch import nn
 
 WRITES = {
@@ -26,11 +27,79 @@ def test_a_write_before_the_read_is_never_seen(write, target):
     x = torch.randn(6, 4)
     wanted, y = plain(x), fitted(x)
     WRITES[write](x if target == "input" else fitted[0].weight)
-    if write in ("by a method", "of data") or (target == "input" and write != "in place"):
-        close(y, wanted)
-    else:
-        with refused("has changed since", kind=koila.Error):
-            y.tolist()
+    close(y, wanted)
+
+
+def test_a_write_that_nothing_told_of_raises():
+    fitted, x = koila.fit(mlp(4, 4, 2)), torch.randn(6, 4)
+    weights, y = fitted.state_dict(), fitted(x)
+    weights["0.weight"].mul_(2)
+    with refused("has changed since", kind=koila.Error):
+        y.tolist()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_staging_buffer_is_filled_again(mode):
+    plain, fitted = pair(mlp(4, 1000), "2MiB")
+    with mode():
+        data = torch.randn(2000, 4)
+        wanted, large = plain(data[:500]), fitted(data[:500])
+        data.zero_()
+        if mode is torch.no_grad:
+            close(large.square().mean(), wanted.square().mean())
+        else:
+            with refused("has changed since", kind=koila.Error):
+                large.square().mean().item()
+
+
+def average(self, y):
+    self.memory.data.mul_(0.9).add_(y.detach().mean(0))
+    self.queue[2:, :2] = y.detach()[:2, :2] + self.queue[:2, :2]
+    return y
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda model, before: model.memory.tolist(),
+        lambda model, before: model.memory.zero_().tolist(),
+        lambda model, before: torch.asarray(model.queue, copy=True),
+        lambda model, before: [each.clone() for each in before],
+    ],
+)
+@pytest.mark.parametrize("aliased", [False, True])
+def test_a_write_is_seen_through_every_alias(read, aliased):
+    def work(model):
+        before = [model.queue[3]] if aliased else []
+        y = model(torch.randn(6, 4))
+        seen = read(model, before)
+        y.sum().backward()
+        return seen, model.memory
+
+    both(*pair(Doing(average)), work)
+
+
+def test_a_write_from_outside_is_seen_through_every_alias():
+    def work(model):
+        total, copied = torch.zeros(2), torch.zeros(6, 2)
+        first, y = total[0], model(torch.randn(6, 4))
+        total += y.detach().sum()
+        copied.detach().copy_(y.detach())
+        return first.item(), copied.tolist()
+
+    both(*pair(mlp(4, 2)), work)
+
+
+def test_a_backward_pass_on_another_thread_ends_the_step():
+    """That is where a GPU's runs, unless the loss's own `backward` starts it."""
+    plain, fitted = pair(nn.Sequential(mlp(4, 4), nn.BatchNorm1d(4)))
+    x = torch.randn(6, 4)
+    loss = fitted(x).sin().sum()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(torch.autograd.backward, loss).result()
+    plain(x).sin().sum().backward()
+    close(loss, plain(x).sin().sum())
+    assert len(fitted.plans) == 1
 
 
 @pytest.mark.parametrize("rows", [6, 100_000])

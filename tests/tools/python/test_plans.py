@@ -72,6 +72,18 @@ def test_reading_the_loss_and_an_accuracy_adds_no_pass(sizes, runs):
     assert len(runs) == 3
 
 
+def test_a_guess_is_dropped_when_a_tensor_that_it_read_changes():
+    def work(model):
+        for step in range(6):
+            loss = model(torch.ones(3, 4)).sum()
+            loss.item()
+            factor.data.fill_(step)
+            (loss * factor).backward()
+
+    factor = torch.ones(())
+    both(*pair(mlp(4, 2)), work)
+
+
 def test_a_question_in_every_layer_is_not_quadratic(runs):
     class Asking(nn.Linear):
         def forward(self, x):

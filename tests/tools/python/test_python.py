@@ -37,6 +37,10 @@ cube.register_autograd(
 )
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 def count(self, y):
     self.steps += 1
     return y * self.steps
@@ -111,6 +115,12 @@ DEEDS = {
     "deep copy": lambda self, y: (
         y * copy.deepcopy(self.layer).weight.sum() + copy.deepcopy(self.queue)[0, :4]
     ),
+    "empty view": lambda _, y: (y[1:3, :0].fill_(1), y)[1],
+    "tensor_split": lambda _, y: torch.tensor_split(y, (y[0, :1] > 0).long() + 1)[0],
+    "subclass": lambda _, y: y * torch.ones(4).as_subclass(Tagged),
+    "quantised": lambda _, y: (
+        y + torch.quantize_per_tensor(y.detach(), 0.5, 0, torch.qint8).dequantize()
+    ),
     "vmap": lambda _, y: torch.vmap(torch.outer)(y, y),
     **{each.__name__: each for each in (count, remember, clip, replace_data, slope_of, enqueue)},
     **{each.__name__: each for each in (through_numpy, change_an_array, hook_an_activation)},
@@ -160,6 +170,18 @@ def test_arguments_may_change():
     x, skips, batch = torch.ones(3), [torch.ones(3)], {}
     assert koila.fit(change)(x, skips, batch) is batch
     assert (x.tolist(), skips, batch["y"].tolist()) == ([2] * 3, [], [3] * 3)
+
+
+def test_functional_transforms_around_the_module():
+    plain, fitted = pair(mlp(4, 4, 2))
+    for transform in (torch.vmap, torch.func.jacrev):
+        close(transform(fitted)(x := torch.randn(3, 4)), transform(plain)(x))
+
+
+def test_a_modules_own_attributes_come_first():
+    model = mlp(4, 2)
+    model.budget = 3
+    assert koila.fit(model).budget == 3
 
 
 def test_a_lazy_module_is_initialised():

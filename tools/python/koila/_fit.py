@@ -13,7 +13,7 @@ from koila._plans.plan import Plan
 from koila._record.cells import cell_of
 from koila._record.operands import is_unrun
 from koila._trees import named_tensors
-from koila._views import View, argument_names, new_view, run
+from koila._views import View, argument_names, new_view, run, view_of
 
 Optimizer = Literal["none", "sgd", "momentum", "adam"]
 
@@ -48,8 +48,13 @@ class Fitted(View):
         return self._koila[0]
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("original", "_koila_results"):
+        if name == "_koila_results":
             return object.__getattribute__(self, name)
+        if name in ("original", "budget", "plan", "plans"):  # the module's own come first
+            original = self._koila[0]
+            if not (hasattr(type(original), name) or name in vars(original) | original._modules):
+                return object.__getattribute__(self, name)
+            return view_of(getattr(original, name), self._koila[1])
         return super().__getattribute__(name)
 
     @property
@@ -59,16 +64,12 @@ class Fitted(View):
     @property
     def plan(self) -> Plan | None:
         """The plan that ran last. There is none before the first call."""
-        return next(iter(self.plans), None)
+        return next(iter(_plans_of(self._koila[1])), None)
 
     @property
     def plans(self) -> list[Plan]:
         """The plans that have run, the latest first. A call that has not run yet does so now."""
-        scope = self._koila[1]
-        unrun, scope.unrun = scope.unrun, []
-        if unrun:
-            compute(unrun, scope, planned=True)
-        return list(scope.plans)
+        return _plans_of(self._koila[1])
 
     def _koila_run(
         self,
@@ -147,6 +148,13 @@ def fit(
 def check_optimizer(optimizer: str | None) -> None:
     if optimizer not in (None, *OPTIMIZER_COPIES):
         raise Error(f"{optimizer!r} is not an optimiser: use one of {', '.join(OPTIMIZER_COPIES)}")
+
+
+def _plans_of(scope: Scope) -> list[Plan]:
+    unrun, scope.unrun = scope.unrun, []
+    if unrun:
+        compute(unrun, scope, planned=True)
+    return list(scope.plans)
 
 
 def _fitted(scope: Scope, results: Results) -> Fitted:

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from koila._plans.budget import Scope
@@ -174,10 +175,13 @@ def run(
         tensors = named_tensors(dict(zip(names, args, strict=False)) | kwargs, "")
     with Call(scope, tensors):
         weight = next(original.parameters(), None) if tensors else None
-        if weight is not None and weight.is_cuda and any(t.is_cpu for t in tensors.values()):
+        if weight is not None and weight.is_cuda and all(t.is_cpu for t in tensors.values()):
             # The copies are recorded, so the plan makes them inside the budget.
             args, kwargs = pytree.tree_map_only(
-                Tensor, lambda t: t.to(weight.device), (args, kwargs)
+                (Tensor, PackedSequence),
+                lambda each: each.to(weight.device),
+                (args, kwargs),
+                is_leaf=lambda each: isinstance(each, PackedSequence),
             )
         result = function(*args, **kwargs)
     return view if result is original else result

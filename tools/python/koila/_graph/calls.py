@@ -96,6 +96,8 @@ class Call:
             logger.disabled = disabled
         results, self.layout = pytree.tree_flatten(made)
         self.constants = [None if isinstance(each, Tensor) else each for each in results]
+        if self.name.startswith("aten::quantize"):
+            raise NotImplementedError(f"{self.name} returns no dense tensor")
         if not self.op._schema.returns:
             raise NotImplementedError(f"{self.name} is called for its effect")
         for result in results:

@@ -69,8 +69,11 @@ class Leaf(Value):
         self.version = None  # autograd counts the write now
 
     def commit(self, contents: Tensor) -> None:
-        target = self.tensor if self.live is None else self.live
-        self.set_aside()
+        target, storage = self.tensor if self.live is None else self.live, self.storage
+        for leaf in storage.leaves() if storage else ():
+            leaf.set_aside()
+        if storage is not None:
+            storage.unwatch()
         with plain_pytorch():
             target.copy_(contents)
 
@@ -138,12 +141,18 @@ class Storage:
     def unwatch(self) -> None:
         while self.watched:
             _, (tensor, kind) = self.watched.popitem()
-            tensor.__class__ = kind
+            restore_class(tensor, kind)
 
     __del__ = unwatch
 
 
 _storages: weakref.WeakValueDictionary[int, Storage] = weakref.WeakValueDictionary()
+
+
+def restore_class(tensor: Tensor, kind: Any) -> None:
+    tensor.__class__ = kind
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
+        _core.attach(tensor, tensor, True)  # its operators may have been routed to Python
 
 
 def storage_of(tensor: Tensor) -> Storage | None:

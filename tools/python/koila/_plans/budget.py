@@ -131,6 +131,7 @@ class Scope:
         self.optimizer, self.batch_axes = optimizer, batch_axes
         self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.trains = False
+        self.log: Any = None  # of the thread that called it last
         self.plans: list[Any] = []  # the latest first
         self.unrun: list[Value] = []  # the last call's results, until a plan has run
         self.arguments: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()

@@ -65,8 +65,9 @@ def check_leaves(recording: Recording) -> None:
             what = "a weight" if leaf.is_weight else f"the input {leaf.name}".rstrip()
             raise StaleError(
                 f"this tensor was never computed, and {what} of shape {list(leaf.layout.shape)} "
-                "that it is made from has changed since. It was too large to keep in the budget: "
-                "take what you need from it before backward(), or raise the budget"
+                "that it is made from has changed since. If it was too large to keep, take what you "
+                "need from it before that, or raise the budget. If torch.autocast has cached it, "
+                "leave the optimiser's step out of that block"
             )
 
 

@@ -1,6 +1,6 @@
 """Runs a recorded backward pass, once autograd has nothing left but the plain part of its graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,19 +11,22 @@ from koila._plans.compute import Withheld
 from koila._record import evaluate, lookahead
 from koila._record.cells import cell_of, current_task, living, unrun
 from koila._record.deferred import Deferred
-from koila._record.operands import is_unrun
-from koila._record.state import state
+from koila._record.operands import is_unrun, scope_among
+from koila._record.state import Log, state
 
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
-def begin() -> None:
+def begin(operands: Iterable[Any]) -> None:
     """At the first recorded call of a pass. One that builds a graph for another only records."""
-    state.task = current_task()
+    scope = scope_among(operands)
+    if not state.depth and scope is not None and scope.log is not None:
+        state.log = scope.log
+    task, log = current_task(), state.log
+    state.task = task
     if not torch.is_grad_enabled():
-        task = state.task
         # From a callback, so that it follows those that are queued during the pass.
-        _queue_callback(lambda: _queue_callback(lambda: _end(task)))
+        _queue_callback(lambda: _queue_callback(lambda: _end(task, log)))
 
 
 def at_boundary(gradients: Sequence[Any]) -> Any:
@@ -34,7 +37,7 @@ def at_boundary(gradients: Sequence[Any]) -> Any:
     if not deferred:
         return None
     if state.task != current_task():
-        begin()
+        begin(deferred)
     if any(map(is_unrun, deferred)):
         _run(current_task(), unrun(deferred))
     state.paused = current_task()
@@ -51,25 +54,24 @@ def _run(task: int, given: list[Tensor]) -> None:
     evaluate.finish([tensor for tensor in gradients if id(tensor) not in bases], held)
 
 
-def _end(task: int) -> None:
+def _end(task: int, log: Log) -> None:
     """Gradients that no plain node has asked for are left: those of `torch.autograd.grad`."""
+    state.log = log
     if state.paused != task:
         _run(task, [])
     state.paused = None
-    if (
-        torch._C._current_autograd_node() is not None
-    ):  # it ran inside another, as a reentrant checkpoint does
-        return
+    if torch._C._current_autograd_node() is not None:
+        return  # it ran inside another pass, as a reentrant checkpoint's does
     lookahead.forget_step()
     for tensor in unrun(living()[0]):
         if cell_of(tensor).name:
             _withhold(tensor)
     # The optimiser comes next. What is left was too large to keep, or waits for another pass.
-    weights = {leaf for reference in state.weights if (leaf := reference()) is not None}
-    state.weights, state.unwatched = [], 0
+    weights = {leaf for reference in state.log.weights if (leaf := reference()) is not None}
+    state.log.weights = []
     for leaf in weights:
         if leaf.storage is not None and leaf.origin.requires_grad:
-            evaluate.release(leaf.storage, certain=False)
+            evaluate.release(leaf.storage, settles=False)
 
 
 def _withhold(tensor: Tensor) -> None:

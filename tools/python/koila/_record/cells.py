@@ -96,7 +96,7 @@ def living() -> tuple[list[Tensor], list[Tensor]]:
     held: list[Tensor] = []
     saved: list[Tensor] = []
     references = []
-    for reference in state.tensors:
+    for reference in state.log.tensors:
         tensor = reference()
         if tensor is None or "_cell" not in tensor.__dict__:
             continue
@@ -104,7 +104,7 @@ def living() -> tuple[list[Tensor], list[Tensor]]:
         # This frame has two references. C++ has one while it refers to the tensor at all.
         ours = 2 + (tensor._use_count() > 1)
         (held if sys.getrefcount(tensor) > ours else saved).append(tensor)
-    state.tensors = references
+    state.log.tensors = references
     return held, saved
 
 

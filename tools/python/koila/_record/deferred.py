@@ -61,6 +61,10 @@ class Deferred(Tensor):
     untyped_storage, _typed_storage = _exposing("untyped_storage"), _exposing("_typed_storage")
     apply_, map_, map2_ = _exposing("apply_"), _exposing("map_"), _exposing("map2_")
 
+    def as_subclass(self, cls: Any) -> Any:
+        """A subclass's `__torch_function__` asks this of each result, which then stays deferred."""
+        return self
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         text = repr(koila._record.evaluate.elements_of(self))
         if self.grad_fn is not None:
@@ -80,7 +84,7 @@ def defer(value: Value, kind: TensorType) -> Tensor:
     tensor = _make(Deferred, kind[0], kind[1], kind[2], None, kind[3], torch.strided, kind[4])
     _forbid_access(tensor)
     tensor._cell = Cell(value, kind)
-    state.tensors.append(weakref.ref(tensor))
+    state.log.tensors.append(weakref.ref(tensor))
     return tensor
 
 

@@ -21,6 +21,7 @@ from koila._record import lookahead, operands
 from koila._record.cells import Real, cell_of, current_task, is_training, living, unrun
 from koila._record.deferred import NO_VALUE
 from koila._record.state import state
+from koila._record.watch import route_operators, watch
 
 aten = torch.ops.aten
 
@@ -62,7 +63,7 @@ def memory_of(tensor: Tensor, written: bool = False) -> Tensor:
             _attach(target, peek([target.value])[0], joins=True)
     plain = elements_of(tensor)
     if plain.layout is torch.strided and (shared := leaves.storage_of(plain)) is not None:
-        release(shared, certain=False, copy=written)
+        release(shared, settles=False, copy=written)
     return plain
 
 
@@ -129,12 +130,12 @@ def finish(gradients: Sequence[Tensor], held: Sequence[Tensor]) -> None:
 
 def commit(leaf: Leaf) -> None:
     """Runs the pending writes, since something is about to read one of them."""
-    realise([], [], list({leaf: None} | state.writes), False)
+    realise([], [], list({leaf: None} | state.log.writes), False)
 
 
-def release(storage: leaves.Storage, certain: bool, copy: bool = False) -> None:
-    """The storage is about to be written, or unless `certain`, may be at any time."""
-    if certain and any(leaf.is_weight for leaf in storage.leaves()):
+def release(storage: leaves.Storage, settles: bool, copy: bool = False) -> None:
+    """It may be written from here on. First it `settles` what its weights would make stale."""
+    if settles and any(leaf.is_weight for leaf in storage.leaves()):
         settle(training=True)
     for leaf in storage.leaves():
         if leaf.is_weight and not copy:
@@ -193,7 +194,9 @@ def realise(
     finally:
         for leaf in writes:
             leaf.pending = None
-            state.writes.pop(leaf, None)
+            state.log.writes.pop(leaf, None)
+            if leaf.storage is not None:
+                route_operators(leaf.storage, False)
 
     made = iter(tensors)
     results = [(target, next(made)) for target in required]
@@ -224,7 +227,7 @@ def retire(tensors: Iterable[Tensor]) -> None:
             tensor.__class__ = Tensor
             del tensor._cell  # type: ignore[attr-defined]
             if (storage := leaves.storage_of(tensor)) is not None:
-                operands.watch(tensor, storage)
+                watch(tensor, storage)
 
 
 def _computed(roots: list[Value], gradients: int, planned: bool) -> list[Tensor]:
@@ -284,7 +287,7 @@ def _attach(target: Target, tensor: Tensor, joins: bool) -> None:
         leaf.order, value.index = value.order - 1, 0
         for each in target.tensors:
             if type(each) is Tensor and leaf.storage is not None:
-                operands.watch(each, leaf.storage)
+                watch(each, leaf.storage)
 
 
 def _keeping(values: Sequence[Value]) -> list[Tensor]:
@@ -346,7 +349,9 @@ def _survivors(tensors: list[Tensor], taken: int) -> list[Target]:
 
 
 def _writes(training: bool) -> list[Leaf]:
-    return [w for w in state.writes if training or not (w.pending and w.pending.flags & TRAINING)]
+    return [
+        w for w in state.log.writes if training or not (w.pending and w.pending.flags & TRAINING)
+    ]
 
 
 def _within(targets: list[Target], each: float, total: float, taken: int = 0) -> list[Target]:

@@ -19,7 +19,7 @@ from koila._plans.compute import run_counted
 from koila._record import evaluate
 from koila._record.cells import Real, cell_of
 from koila._record.deferred import Deferred, stand_in
-from koila._record.operands import is_unrun, plain_of, value_of
+from koila._record.operands import is_unrun, plain_of, scope_among, value_of
 from koila._record.state import state
 from koila._record.watch import watch
 from koila import _core
@@ -52,7 +52,7 @@ def run_now(op: OpOverload, args: Arguments, kwargs: Keywords, joins: bool = Tru
     with torch._C.DisableTorchFunction():
         tensors = list(tensors_in((*args, *kwargs.values())))
         written = written_by(op, args, kwargs)
-        scope = _scope_among(tensors) if joins else None
+        scope = scope_among(tensors) if joins else None
         for tensor in written:
             evaluate.memory_of(tensor, written=True)
         if op.is_view and is_unrun(args[0]):
@@ -117,17 +117,11 @@ def plain_view(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
                 return pytree.tree_map_only(
                     Tensor, lambda v: stand_in(real._replace(tensor=v)), views
                 )
-        if state.writes and is_dense_tensor(source):
+        if state.log.writes and is_dense_tensor(source):
             storage = storage_of(plain_of(source))
             for view in tensors_in([views]) if storage and storage.written() else ():
                 watch(view, storage)  # type: ignore[arg-type]
     return views
-
-
-def _scope_among(tensors: list[Tensor]) -> Any:
-    cells = [cell_of(tensor) for tensor in tensors if type(tensor) is Deferred]
-    scopes = (cell.real.scope if cell.real else cell.value.scope for cell in cells)
-    return state.scope or next(filter(None, scopes), None)
 
 
 def _counted(op: OpOverload, work: Any, scope: Any, tensors: list[Tensor]) -> Any:

@@ -21,6 +21,7 @@ from koila._plans.budget import Scope
 from koila._plans.cache import Account, family_of, is_tuned, plan_for, run, scopes_of
 from koila._plans.compute import check_leaves
 from koila._plans.program import NotPlanned
+from koila._record.operands import guard
 from koila._record.state import state
 
 MAX_READS = 32  # in a step. A model that asks for more has sizes that depend on its data
@@ -62,15 +63,15 @@ class Lookahead:
 
 def forget_step() -> None:
     """No backward pass has followed its reads."""
-    if (known := state.lookahead) is not None:
+    if (known := state.log.lookahead) is not None:
         if known.guess is not None:
             known.patterns.pop(known.guess.parts[0].key, None)
         known.reads, known.guess = [], None
 
 
 def read(values: Sequence[Value]) -> list[Tensor] | None:
-    known: Lookahead = state.lookahead or Lookahead()
-    state.lookahead = known
+    known: Lookahead = state.log.lookahead or Lookahead()
+    state.log.lookahead = known
     if not any(value.flags & TRAINING for value in values) or len(known.reads) > MAX_READS:
         return None
     recording = Recording(values, use_kept=False)
@@ -85,7 +86,7 @@ def read(values: Sequence[Value]) -> list[Tensor] | None:
 
 
 def finish(roots: Sequence[Value], gradients: int) -> list[Tensor] | None:
-    known: Lookahead | None = state.lookahead
+    known: Lookahead | None = state.log.lookahead
     if known is None or not known.reads:
         return None
     reads, last = known.reads, Recording(roots, gradients, use_kept=False)
@@ -148,7 +149,9 @@ def _leaf_from(source: str | weakref.ref[Tensor] | None, scopes: list[Scope]) ->
     if source is None or (tensor := source()) is None:
         return None
     with torch._C.DisableTorchFunction():
-        return leaf_for(tensor, type_of(tensor))
+        leaf = leaf_for(tensor, type_of(tensor))
+        guard(leaf)
+    return leaf
 
 
 def _learn(known: Lookahead, recordings: list[Recording]) -> None:

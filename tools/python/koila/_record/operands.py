@@ -1,6 +1,7 @@
 """The value of any tensor that a recorded call reads or writes, deferred or plain."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from koila._graph.types import TensorType, type_of
 from koila._graph.values import TRAINING, Value, converted, full
 from koila._record.deferred import Deferred
 from koila._record.state import state
-from koila._record.watch import watch
+from koila._record.watch import Watched, watch
 
 is_grad_enabled = torch.is_grad_enabled
 
@@ -48,19 +49,29 @@ def value_of(tensor: Tensor) -> Value:
 def write(tensor: Tensor, value: Value) -> None:
     if is_unrun(tensor):
         cell = tensor._cell  # type: ignore[attr-defined]
-        cell.write(converted(value, cell.type))
+        if 0 not in cell.type.shape:
+            cell.write(converted(value, cell.type))
         return
     with torch._C.DisableTorchFunction():
         leaf, view = _leaf_of(tensor)
         if leaf is None:
             return
         assert leaf.storage is not None
-        leaf.write(view, converted(value, view))
-        state.writes[leaf] = None
-        for alias in (tensor, leaf.origin) if type(tensor) is not Deferred else ():
-            watch(alias, leaf.storage)
-        if type(tensor) is not Deferred and tensor._base is not None:
-            watch(tensor._base, leaf.storage)
+        value = converted(value, view)
+        for other in leaf.storage.leaves():  # they may overlap it, and share its version
+            if other is not leaf:
+                other.set_aside()
+        leaf.write(view, value)
+        state.log.writes[leaf] = None
+        for alias in (tensor, leaf.origin, tensor._base) if type(tensor) is not Deferred else ():
+            if alias is not None:
+                watch(alias, leaf.storage)
+
+
+def scope_among(values: Iterable[Any]) -> Any:
+    cells = [each._cell for each in values if type(each) is Deferred]
+    scopes = (cell.real.scope if cell.real else cell.value.scope for cell in cells)
+    return state.scope or next(filter(None, scopes), None)
 
 
 def is_unrun(tensor: Any) -> bool:
@@ -80,7 +91,9 @@ def has_pending_write(tensor: Tensor) -> bool:
 def declare_argument(tensor: Tensor, name: str, batch_axis: int | None) -> Leaf | None:
     """Views of it that are taken later will be views of one input."""
     with torch._C.DisableTorchFunction():
-        if is_unrun(tensor) or not is_dense_tensor(tensor) or is_subclass(tensor):
+        if is_unrun(tensor) or not is_dense_tensor(tensor) or is_foreign(type(tensor)):
+            return None
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return None
         leaf, view = _leaf_of(tensor)
     if leaf is None or leaf.is_weight:
@@ -99,12 +112,10 @@ def _set_batch_axis(leaf: Leaf, view: TensorType, batch_axis: int | None) -> Non
         leaf.batch_axis = axes.index(axis) if axis in axes else None
 
 
-def is_subclass(tensor: Tensor) -> bool:
-    """One that has a `__torch_dispatch__` of its own."""
-    return (
-        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        and type(tensor) is not Deferred
-    )
+def is_foreign(kind: Any) -> bool:
+    """A subclass with a `__torch_dispatch__` of its own, such as a quantised weight."""
+    own = kind is Deferred or issubclass(kind, Watched)
+    return not own and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _leaf_of(tensor: Tensor) -> tuple[Leaf | None, TensorType]:
@@ -131,16 +142,32 @@ def _leaf_of(tensor: Tensor) -> tuple[Leaf | None, TensorType]:
     assert leaf.storage is not None
     if real:
         leaf.scope = real.scope
-    elif leaf.is_weight and state.depth:  # watching would slow the rest of the call
+        return leaf, view
+    if leaf.is_weight:
         leaf.owner = state.scope or leaf.owner
-        state.weights.append(weakref.ref(leaf))
-        state.unwatched += 1
+        state.log.weights.append(weakref.ref(leaf))
     elif leaf.live is None:
-        watch(tensor, leaf.storage)
-        watch(leaf.origin, leaf.storage)
-        if leaf.is_weight:
-            state.weights.append(weakref.ref(leaf))
+        for alias in (tensor, tensor._base):
+            if alias is not None and torch._C._storage_address(alias) == torch._C._storage_address(
+                plain
+            ):
+                watch(alias, leaf.storage)
+    if state.depth:  # until it ends, every write goes through the recording
+        state.log.unwatched.append(weakref.ref(leaf))
+    else:
+        guard(leaf)
     return leaf, view
+
+
+def guard(leaf: Leaf) -> None:
+    """Against writes by plain PyTorch, for as long as a recording reads it."""
+    if leaf.storage is None or leaf.live is not None or storage_of(leaf.origin) is not leaf.storage:
+        return
+    if leaf.is_weight and leaf.checksum is not None:
+        return
+    watch(leaf.origin, leaf.storage)
+    if leaf.origin.is_inference() and not leaf.is_weight and leaf.pending is None:
+        leaf.take_checksum()  # it has no version, and its views have no base
 
 
 def _in_autograd_function() -> bool:

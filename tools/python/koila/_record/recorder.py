@@ -14,11 +14,18 @@ from koila import _core
 from koila._graph.strides import read_view
 from koila._graph.types import TensorType, type_of
 from koila._graph.values import COSTLY, TRAINING, Value, apply, find_call, full, items_of
-from koila._record import backward, evaluate
+from koila._record import backward, evaluate, writes
 from koila._record.cells import Storage, cell_of, current_task, storage_for
 from koila._record.deferred import Deferred, defer
 from koila._record.immediate import Arguments, Keywords, plain_view, run_now, tensors_in, written_by
-from koila._record.operands import NotRecordable, has_pending_write, is_unrun, read, write
+from koila._record.operands import (
+    NotRecordable,
+    has_pending_write,
+    is_foreign,
+    is_unrun,
+    read,
+    write,
+)
 from koila._record.state import state
 from koila._record.watch import is_recording
 
@@ -38,16 +45,15 @@ _rules: dict[int, Rule] = {}
 
 def dispatch(op: OpOverload, types: Any, args: Arguments, kwargs: Keywords, in_mode: bool) -> Any:
     for kind in types:
-        if kind is not Deferred and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            # Another subclass, such as a quantised weight, spells it out first.
-            return NotImplemented
+        if kind is not Deferred and is_foreign(kind):
+            return NotImplemented  # it spells the call out first
     rule = _rules.get(id(op)) or _rules.setdefault(id(op), _rule_for(op))
     task = current_task()
     if (not in_mode or state.paused is not None) and not is_recording() and rule is not view:
         if not any(map(_joins, tensors_in((*args, *kwargs.values())))):
             return (_decomposed if rule is _decomposed else _plainly)(op, args, kwargs)
     if task != -1 and task != state.task:
-        backward.begin()
+        backward.begin(tensors_in(args))
     state.flags = 0 if task == -1 else TRAINING
     try:
         return rule(op, args, kwargs)
@@ -79,12 +85,9 @@ def pure(op: OpOverload, args: Arguments, kwargs: Keywords, seed: Value | None =
 
 
 def assign(target: Tensor, value: Value) -> Tensor:
-    """A write to memory that something else shares, as NumPy may, cannot wait."""
     write(target, value)
-    if not is_unrun(target) and type(target) is not Deferred:
-        with torch._C.DisableTorchFunction():
-            if not target.untyped_storage().resizable():
-                evaluate.elements_of(target)
+    if not state.depth and not is_unrun(target):
+        writes.secure(None)
     return target
 
 
@@ -104,11 +107,11 @@ def must_wait(args: Arguments, kwargs: Keywords, target: Tensor) -> bool:
 
 def _joins(tensor: Tensor) -> bool:
     if type(tensor) is not Deferred:
-        return bool(state.writes) and has_pending_write(tensor)
+        return bool(state.log.writes) and has_pending_write(tensor)
     real = tensor._cell.real
     if real is None or real.joins or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return bool(state.writes) and has_pending_write(tensor)
+    return bool(state.log.writes) and has_pending_write(tensor)
 
 
 def _plainly(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
@@ -182,7 +185,7 @@ def _alias(source: Tensor, value: Value, kind: TensorType) -> Tensor:
     made.storage, made.version = storage, storage.version
     if cell.involutions:
         made.involutions = cell.involutions
-    storage.tensors.append(state.tensors[-1])
+    storage.tensors.append(state.log.tensors[-1])
     return alias
 
 
@@ -279,5 +282,14 @@ def _may_share_memory(tensor: Tensor, other: Tensor) -> Any:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, other)
 
 
+def _split_at(tensor: Tensor, indices: Tensor, dim: int = 0) -> Any:
+    """PyTorch reads the indices by their pointer."""
+    known = evaluate.elements_of(indices) if type(indices) is Deferred else indices
+    op = aten.tensor_split.tensor_indices_or_sections
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, tensor, known, dim)
+
+
+# Only calls with a Python subclass or mode have this key, and it comes before autograd's.
 _library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 _library.impl("_has_compatible_shallow_copy_type", _may_share_memory, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]
+_library.impl("tensor_split.tensor_indices_or_sections", _split_at, "PythonTLSSnapshot")  # type: ignore[no-untyped-call]

@@ -11,16 +11,14 @@ from torch import Tensor
 from torch.optim import optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from koila._graph.leaves import storage_of
 from koila._graph.recording import Recording
 from koila._graph.values import Value, next_order
 from koila._plans.budget import Scope
-from koila._record import evaluate, lookahead
+from koila._record import evaluate, lookahead, writes
 from koila._record.cells import cell_of, current_task, is_training, living, unrun
-from koila._record.operands import declare_argument
+from koila._record.operands import declare_argument, guard
 from koila._record.recorder import dispatch
 from koila._record.state import state
-from koila._record.watch import watch
 
 
 class RecordingMode(TorchDispatchMode):
@@ -45,6 +43,7 @@ class Call:
             if self._scope is not None:
                 self._start = begin_step(self._scope)
                 self._leaves = declare_arguments(self._scope, self._arguments)
+            writes.intercept(False)
             _pause_for_optimizers()
             self._stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._stack.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -65,7 +64,8 @@ class Call:
             if kind is None and self._scope is not None:
                 self._end(self._scope)
         finally:
-            _watch_weights()
+            _guard_leaves()
+        writes.secure(self._scope)
 
     def _end(self, scope: Scope) -> None:
         """Unless a backward pass may follow, the results are computed now, if they are not large."""
@@ -84,6 +84,8 @@ def backward_pass() -> Call:
 def begin_step(scope: Scope) -> int:
     """Returns the order that its values start from."""
     start, earlier = next_order(), state.last_start
+    if current_task() == -1:
+        scope.log = state.log = state.own_log
     state.last_start, state.last_scope, scope.unrun = start, weakref.ref(scope), []
     held, saved = map(unrun, living())
     waiting = [t for t in held if t.requires_grad] + [t for t in saved if is_training(t)]
@@ -94,11 +96,15 @@ def begin_step(scope: Scope) -> int:
         return bool(nodes) and max(orders, default=-1) < nodes[0].order < earlier
 
     # A loop that never calls backward() must not pile up.
-    if state.lookahead and state.lookahead.reads and is_abandoned(state.lookahead.reads[0].nodes):
+    if (
+        state.log.lookahead
+        and state.log.lookahead.reads
+        and is_abandoned(state.log.lookahead.reads[0].nodes)
+    ):
         lookahead.forget_step()
     detached = [t for t in held if not t.requires_grad and cell_of(t).wanted is None]
     roots = [cell_of(tensor).value for tensor in detached]
-    roots += [leaf.pending for leaf in state.writes if leaf.pending is not None]
+    roots += [leaf.pending for leaf in state.log.writes if leaf.pending is not None]
     if roots and is_abandoned(Recording(roots).nodes):
         evaluate.settle_detached(detached)
     return start
@@ -114,16 +120,13 @@ def declare_arguments(scope: Scope, arguments: Mapping[str, Tensor]) -> list[Any
     return leaves
 
 
-def _watch_weights() -> None:
-    start, state.unwatched = len(state.weights) - state.unwatched, 0
+def _guard_leaves() -> None:
+    log = state.log
+    leaves, log.unwatched = {reference() for reference in log.unwatched}, []
+    log.weights = list({id(each): each for each in log.weights if each() is not None}.values())
     with torch._C.DisableTorchFunction():
-        for reference in state.weights[max(start, 0) :]:
-            leaf = reference()
-            if leaf is not None and leaf.storage is not None and leaf.checksum is None:
-                if storage_of(leaf.origin) is leaf.storage:
-                    watch(leaf.origin, leaf.storage)
-    if len(state.weights) > 64:
-        state.weights = list({id(r): r for r in state.weights if r() is not None}.values())
+        for leaf in filter(None, leaves):
+            guard(leaf)
 
 
 @functools.cache

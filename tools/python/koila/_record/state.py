@@ -8,8 +8,20 @@ from koila._graph.leaves import Leaf
 from koila._plans.budget import Scope
 
 
+class Log:
+    """What a thread has recorded and not run. A GPU's backward pass adds to it from another."""
+
+    def __init__(self) -> None:
+        self.tensors: list[weakref.ref[Any]] = []  # the deferred ones, oldest first
+        self.weights: list[weakref.ref[Leaf]] = []  # read since the last backward pass
+        self.unwatched: list[weakref.ref[Leaf]] = []  # until the outermost call ends
+        self.writes: dict[Leaf, None] = {}  # that are pending
+        self.lookahead: Any = None
+
+
 class State(threading.local):
     def __init__(self) -> None:
+        self.log = self.own_log = Log()
         self.depth = 0  # of calls of fitted modules, and of backward()
         self.scope: Scope | None = None  # of the outermost call
         self.last_scope: weakref.ref[Scope] | None = None
@@ -18,11 +30,6 @@ class State(threading.local):
         self.paused: int | None = None
         self.task = -1  # the last backward pass that has been seen
         self.flags = 0  # for the call that is being recorded
-        self.tensors: list[weakref.ref[Any]] = []  # the deferred ones, oldest first
-        self.weights: list[weakref.ref[Leaf]] = []  # read since the last backward pass
-        self.unwatched = 0  # how many of those, at the end, are not watched yet
-        self.writes: dict[Leaf, None] = {}  # that are pending
-        self.lookahead: Any = None
 
 
 state = State()

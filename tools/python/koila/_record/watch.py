@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import koila  # for the modules above this one, which run what is recorded
-from koila._graph.leaves import Storage, storage_of
+from koila._graph.leaves import Storage, restore_class, storage_of
 from koila._record.deferred import Deferred
 from koila._record.state import state
 
@@ -26,6 +26,7 @@ EXPOSES_MEMORY = frozenset(
     """data numpy __array__ data_ptr untyped_storage storage __dlpack__ __cuda_array_interface__
     share_memory_ apply_ map_ map2_""".split()  # noqa: SIM905
 )
+ALIASES = frozenset(("detach", "__getitem__", "view"))
 WRITES_QUIETLY = frozenset(("batch_norm", "instance_norm", "__setitem__"))
 
 
@@ -40,7 +41,7 @@ class Watched:
         tensors = list(_tensors_in((*args, *kwargs.values())))
         watched = {id(each): each for each in tensors if isinstance(each, Watched)}
         for tensor in watched.values():
-            tensor.__class__ = type(tensor).__bases__[1]
+            restore_class(tensor, type(tensor).__bases__[1])
         try:
             name = function.__name__
             name = function.__self__.__name__ if name in ("__get__", "__set__") else name
@@ -51,12 +52,31 @@ class Watched:
                     if _prepare(tensor, name, recorded, id(tensor) in written):
                         with koila._record.scopes.Call(None):
                             return function(*args, **kwargs)
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+            if type(result) is Tensor and not state.depth and name in ALIASES:
+                if (storage := storage_of(result)) is not None and storage.watched:
+                    watch(result, storage)
+            return result
         finally:
             for tensor in watched.values():
                 storage = storage_of(tensor)
                 if storage is not None and id(tensor) in storage.watched:
                     tensor.__class__ = _watched_class(storage.watched[id(tensor)][1])
+                    if not state.depth and storage.written() is not None:
+                        route_operators(storage, True)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Only while a write to it is pending."""
+        if Deferred in types:
+            return NotImplemented
+        with torch._C.DisableTorchFunction():
+            for tensor in _tensors_in((*args, *(kwargs or {}).values())):
+                if isinstance(tensor, Watched) and (storage := storage_of(tensor)) is not None:
+                    if (leaf := storage.written()) is not None:
+                        koila._record.evaluate.commit(leaf)
+                    route_operators(storage, False)
+            return op(*args, **kwargs or {})
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.__torch_function__(_deep_copy, (), (self, memo))
@@ -70,6 +90,13 @@ def watch(tensor: Tensor, storage: Storage) -> None:
     if not issubclass(kind, Watched) and id(tensor) not in storage.watched:
         storage.watched[id(tensor)] = tensor, kind
         tensor.__class__ = _watched_class(kind)
+
+
+def route_operators(storage: Storage, on: bool) -> None:
+    """With `on`, every operator on its watched tensors reaches `Watched.__torch_dispatch__`."""
+    for tensor, kind in storage.watched.values():
+        if isinstance(tensor, Watched) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            koila._core.attach(tensor, tensor, not on)
 
 
 def is_recording() -> bool:
@@ -95,7 +122,7 @@ def _prepare(tensor: Tensor, name: str, recorded: bool, written: bool) -> bool:
                 return True
             evaluate.commit(leaf)
     if exposed or (written and not recorded):
-        evaluate.release(storage, certain=not exposed)
+        evaluate.release(storage, settles=True)
     return False
 
 

@@ -1,0 +1,59 @@
+"""A write to a plain tensor waits for the step's plan, as BatchNorm's to its statistics must.
+
+It may only wait while Koila would notice every read of that memory.
+"""
+
+import itertools
+
+import torch
+
+from koila._graph.leaves import Leaf, storage_of
+from koila._plans.budget import Scope
+from koila._record import evaluate
+from koila._record.state import state
+from koila._record.watch import route_operators, watch
+
+
+def secure(scope: Scope | None) -> None:
+    """When the user's own code takes over. Runs the writes that cannot wait."""
+    with torch._C.DisableTorchFunction():
+        exposed = [leaf for leaf in state.log.writes if _has_unknown_alias(leaf)]
+        if exposed and scope is not None:  # a write through `.data` does not lead to its buffer
+            storages = {leaf.storage for leaf in exposed}
+            for module in scope.module.modules():
+                attributes = (
+                    vars(module).values(),
+                    module._buffers.values(),
+                    module._parameters.values(),
+                )
+                for tensor in itertools.chain(*attributes):
+                    if (
+                        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+                        and tensor.layout is torch.strided
+                    ):
+                        if (storage := storage_of(tensor)) is not None and storage in storages:
+                            watch(tensor, storage)
+        exposed = [leaf for leaf in exposed if _has_unknown_alias(leaf)]
+    if exposed:
+        evaluate.commit(exposed[0])
+    intercept(True)
+
+
+def intercept(on: bool) -> None:
+    """Some of PyTorch, such as `torch.tensor(x)`, reads a tensor and tells only the dispatcher."""
+    for leaf in state.log.writes:
+        if leaf.storage is not None:
+            route_operators(leaf.storage, on)
+
+
+def _has_unknown_alias(leaf: Leaf) -> bool:
+    if leaf.pending is None or leaf.storage is None:
+        return False
+    storage = leaf.origin.untyped_storage()
+    if not storage.resizable():  # NumPy, or another process, has it too
+        return True
+    if not leaf.storage.watched:  # only deferred tensors lie on it
+        return False
+    known = [leaf.origin, leaf.tensor, *(tensor for tensor, _ in leaf.storage.watched.values())]
+    users: int = torch._C._storage_Use_Count(storage._cdata) - 1  # but for `storage` itself
+    return users > len({tensor._cdata for tensor in known})
