@@ -5,7 +5,7 @@ import signal
 import koila
 import pytest
 import torch
-from fitting import Doing, backward_of, both, mlp, pair, refused
+from fitting import Doing, backward_of, both, close, mlp, pair, refused
 from torch import nn
 
 
@@ -23,7 +23,7 @@ def test_an_error_has_the_users_line_and_prints_nothing(deed, words, capfd):
     with pytest.raises(RuntimeError) as caught:
         fitted(torch.randn(6, 4)).sum().backward()
     text = str(caught.getrepr(style="native"))
-    assert all(word in text for word in words)
+    assert all(word in text for word in words), text
     assert fitted.layer.weight.grad is None and capfd.readouterr() == ("", "")
 
 
@@ -33,6 +33,15 @@ def test_a_step_that_fails_updates_no_statistics():
         backward_of(torch.arange(6))(fitted)
     plain[1].num_batches_tracked += 1
     both(plain, fitted, backward_of(torch.arange(5)))
+
+
+def test_a_step_that_fails_keeps_an_earlier_calls_statistics():
+    plain, fitted = pair(nn.Sequential(mlp(4, 4), nn.BatchNorm1d(4, momentum=0.5)), "256KiB")
+    x = torch.randn(6, 4)
+    plain(x), fitted(x)
+    with refused("too little", kind=koila.BudgetError):
+        fitted(torch.randn(100_000, 4)).sum().backward()
+    close(fitted[1].running_mean, plain[1].running_mean)
 
 
 def test_an_interrupt_leaves_the_gradients():

@@ -52,6 +52,19 @@ def test_a_staging_buffer_is_filled_again(mode):
                 large.square().mean().item()
 
 
+def test_a_result_is_written_while_another_waits_for_it():
+    plain, fitted = pair(nn.Sequential(mlp(4, 4), mlp(4, 1000)), "2MiB")
+
+    def work(model):
+        with torch.no_grad():
+            hidden = model[0](torch.randn(500, 4))
+            large = model[1](hidden)
+            hidden[:, 0].zero_()
+            return large.square().mean()
+
+    both(plain, fitted, work)
+
+
 def average(self, y):
     self.memory.data.mul_(0.9).add_(y.detach().mean(0))
     self.queue[2:, :2] = y.detach()[:2, :2] + self.queue[:2, :2]

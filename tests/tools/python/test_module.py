@@ -48,6 +48,9 @@ class Parts(nn.Module):
     def encode(self, x):
         return self.parts.head(self.parts.body(x).tanh())
 
+    def project(self, rows):
+        return torch.randn(rows, 4) @ self.parts.body[0].weight.T
+
     def sample(self, rows):
         return self.parts["head"](self.parts["body"](torch.randn(rows, 4)))
 
@@ -57,6 +60,7 @@ class Parts(nn.Module):
     [
         lambda model: model.encode(torch.randn(400, 4)),
         lambda model: model.sample(400),
+        lambda model: model.project(400),
         lambda model: next(model.parts.children()).forward(torch.randn(400, 4)),
         lambda model: (
             model.get_submodule("parts.body.0")(torch.randn(400, 4)) @ model.parts.head[0].weight.T

@@ -117,7 +117,7 @@ DEEDS = {
     ),
     "empty view": lambda _, y: (y[1:3, :0].fill_(1), y)[1],
     "tensor_split": lambda _, y: torch.tensor_split(y, (y[0, :1] > 0).long() + 1)[0],
-    "subclass": lambda _, y: y * torch.ones(4).as_subclass(Tagged),
+    "subclass": lambda _, y: (y * torch.ones(4).as_subclass(Tagged)).as_subclass(torch.Tensor),
     "quantised": lambda _, y: (
         y + torch.quantize_per_tensor(y.detach(), 0.5, 0, torch.qint8).dequantize()
     ),
@@ -283,7 +283,7 @@ def test_an_optimisers_step_inside_a_method():
     both(*pair(Learner(4, 2)), work)
 
 
-@pytest.mark.parametrize("order", ["before", "after", "around", "inside"])
+@pytest.mark.parametrize("order", ["before", "after", "around", "inside", "within"])
 def test_compiled_modules(order):
     plain = mlp(4, 512, 2)
     model = copy.deepcopy(plain)
@@ -292,10 +292,9 @@ def test_compiled_modules(order):
     fitted = koila.fit(torch.compile(model, backend="eager") if order == "inside" else model, 2**18)
     if order == "after":
         fitted.compile(backend="eager")
+    outer = {"around": fitted, "within": nn.Sequential(fitted, nn.Identity())}.get(order)
     work = backward_of(torch.randn(400, 4))
-    close(
-        work(torch.compile(fitted, backend="eager") if order == "around" else fitted), work(plain)
-    )
+    close(work(fitted if outer is None else torch.compile(outer, backend="eager")), work(plain))
     same_state(model, plain)
     assert fitted.plan.chunks > 1
 

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from koila._plans.budget import Scope
-from koila._record.scopes import Call
+from koila._record.scopes import Call, ProductMode
 from koila._record.state import state
 from koila._trees import named_tensors
 
@@ -49,7 +49,7 @@ class View(nn.Module):
         if name == "_modules":
             return Submodules(original, scope)
         if name in BULK_METHODS:
-            return functools.partial(_on_original, self, getattr(original, name))
+            return MethodType(_on_original(name), self)
         return _seen_from(self, name, _get(self, name))
 
     def __getattr__(self, name: str) -> Any:
@@ -202,12 +202,12 @@ def _seen_from(view: View, name: str, value: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _method(function: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
-    """One that is given no tensor, such as `save_pretrained`, is plain until it calls a submodule."""
-
     @functools.wraps(function)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, View) or not (is_forward or named_tensors((args, kwargs), "")):
+        if not isinstance(self, View):
             return function(self, *args, **kwargs)
+        if not (is_forward or named_tensors((args, kwargs), "")):
+            return _uncompiled(_run_without_tensors, self, function, args, kwargs)
         bound = MethodType(function, self._koila[0])
         if is_forward:
             return _uncompiled(self._koila_run, bound, bound, args, kwargs)
@@ -221,9 +221,19 @@ def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def _on_original(view: View, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = method(*args, **kwargs)
-    return view if result is view._koila[0] else result
+def _run_without_tensors(view: View, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with ProductMode(view._koila[1]):
+        return function(view, *args, **kwargs)
+
+
+@functools.cache
+def _on_original(name: str) -> Callable[..., Any]:
+    def method(view: View, /, *args: Any, **kwargs: Any) -> Any:
+        original = view._koila[0]
+        result = getattr(original, name)(*args, **kwargs)
+        return view if result is original else result
+
+    return method
 
 
 def _plain(value: Any, scope: Scope) -> Any:

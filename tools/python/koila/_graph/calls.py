@@ -50,7 +50,7 @@ class Call:
         self.whole = not self.name.startswith("aten::") or (
             foreign and "attention" not in self.name
         )
-        self.is_product = any(word in self.name for word in PRODUCTS)
+        self.is_product = is_product(self.name)
         floating = all(each.dtype.is_floating_point for each in types)
         self.can_fail = self.whole or not (
             op.is_view or (floating and (self.is_product or torch.Tag.pointwise in op.tags))
@@ -78,12 +78,8 @@ class Call:
         return pytree.tree_leaves(op(*args, **kwargs))
 
     def _with(self, operand: Callable[[TensorType], Any]) -> tuple[list[Any], dict[str, Any]]:
-        def filled(value: Any) -> Any:
-            if type(value) is list:
-                return [filled(each) for each in value]
-            return operand(value) if type(value) is TensorType else value
-
-        return filled(list(self.args)), {name: filled(each) for name, each in self.kwargs.items()}
+        args = [_filled(each, operand) for each in self.args]
+        return args, {name: _filled(each, operand) for name, each in self.kwargs.items()}
 
     def _infer(self) -> None:
         logger = logging.getLogger(fake_tensor.__name__)  # it would print each failure
@@ -107,6 +103,10 @@ class Call:
             if kind and not self.op.is_view and (kind.offset or memory_order(kind) is None):
                 kind = kind.contiguous()
             self.results.append(kind)
+
+
+def is_product(name: str) -> bool:
+    return any(word in name for word in PRODUCTS)
 
 
 def is_dense_tensor(value: object) -> bool:
@@ -138,6 +138,12 @@ def _abstract(value: Any, varies: bool, numbers: list[int | float]) -> Hashable:
         numbers.append(value)
         return type(value)
     return repr(value)
+
+
+def _filled(value: Any, operand: Callable[[TensorType], Any]) -> Any:
+    if type(value) is list:
+        return [_filled(each, operand) for each in value]
+    return operand(value) if type(value) is TensorType else value
 
 
 def _flat(values: Any) -> Iterator[Any]:

@@ -27,7 +27,7 @@ class Leaf(Value):
     def __init__(self, tensor: Tensor, storage: "Storage | None") -> None:
         self.layout = layout = type_of(tensor)
         order = memory_order(layout)
-        shape = layout.shape if order is None else [layout.shape[dim] for dim in order]
+        shape = layout.shape if order is None else tuple(layout.shape[dim] for dim in order)
         super().__init__(None, (), contiguous_type(shape, layout.dtype, layout.device))
         self.origin, self.storage, self.dense = tensor, storage, order is not None
         self.is_weight = isinstance(tensor, nn.Parameter)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,9 +38,10 @@ def type_of(tensor: Tensor) -> TensorType:
     return TensorType(shape, tensor.stride(), offset, tensor.dtype, tensor.device)
 
 
-def contiguous_type(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> TensorType:
+@functools.lru_cache(maxsize=4096)
+def contiguous_type(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> TensorType:
     strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
-    return TensorType(tuple(shape), strides, 0, dtype, device)
+    return TensorType(shape, strides, 0, dtype, device)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -193,10 +193,6 @@ class Lowering:
         def lowered(key: str, value: Any) -> Any:
             if type(value) is TensorType:
                 return next(operands)
-            if type(value) is list:
-                if name in RESHAPES and len(self._samples) > 1:
-                    return self._new_shape(node, value, positions, inferred)
-                return [lowered(key, each) for each in value]
             if not (is_variable(value) and is_number(parameters[key])):
                 return value
             position = next(positions)
@@ -204,9 +200,17 @@ class Lowering:
                 return value
             if key in SCALAR_ARGUMENTS.get(name, ()):
                 return self._scalar(position, node)
-            return value if isinstance(value, float) else self._size(position)
+            is_setting = name in RULES and parameters[key].kind() == "NumberType"
+            return value if isinstance(value, float) or is_setting else self._size(position)
 
-        arguments = {key: lowered(key, value) for key, value in call.named().items()}
+        arguments = {}
+        for key, value in call.named().items():
+            if type(value) is not list:
+                arguments[key] = lowered(key, value)
+            elif name in RESHAPES and len(self._samples) > 1:
+                arguments[key] = self._new_shape(node, value, positions, inferred)
+            else:
+                arguments[key] = [lowered(key, each) for each in value]
         return arguments | ({"seed": next(operands)} if call.seeded else {})
 
     def _new_shape(

@@ -98,8 +98,10 @@ def living() -> tuple[list[Tensor], list[Tensor]]:
     references = []
     for reference in state.log.tensors:
         tensor = reference()
-        if tensor is None or "_cell" not in tensor.__dict__:
+        if tensor is None or (cell := tensor.__dict__.get("_cell")) is None:
             continue
+        if cell.real is not None and not cell.real.joins:
+            continue  # its step is over
         references.append(reference)
         # This frame has two references. C++ has one while it refers to the tensor at all.
         ours = 2 + (tensor._use_count() > 1)

@@ -59,8 +59,9 @@ def memory_of(tensor: Tensor, written: bool = False) -> Tensor:
         (target,) = targets_of([tensor, *aliases], apart=not written)
         if not written and not _within([target], 1, AT_STEP_END):
             (target,) = targets_of([tensor])
-        with torch._C.DisableTorchFunction():
-            _attach(target, peek([target.value])[0], joins=True)
+        (contents,) = peek([target.value])
+        with plain_pytorch():
+            _attach(target, contents, joins=True)
     plain = elements_of(tensor)
     if plain.layout is torch.strided and (shared := leaves.storage_of(plain)) is not None:
         release(shared, settles=False, copy=written)
@@ -93,11 +94,7 @@ def settle(training: bool, each: float = AT_STEP_END, since: int | None = None) 
     optional = _within(
         targets_of(t for t in chosen if cell_of(t).wanted is None), each, AT_STEP_END
     )
-    try:
-        realise(targets_of(wanted), optional, _writes(training), True, planned=since is not None)
-    finally:
-        for tensor in filter(operands.is_unrun, (t for each in optional for t in each.tensors)):
-            cell_of(tensor).wanted = False
+    realise(targets_of(wanted), optional, _writes(training), True, planned=since is not None)
     retire(tensor for tensor in held if since is None or cell_of(tensor).order < since)
 
 
@@ -174,45 +171,59 @@ def realise(
     gradients: int = 0,
     planned: bool = False,
 ) -> list[Tensor]:
-    """Returns the tensors of `values`. If it throws, the writes are dropped and nothing changes."""
+    """Returns the tensors of `values`. If it throws, the last call's writes are dropped."""
     written = {leaf: leaf.pending for leaf in writes if leaf.pending is not None}
     needed = [*(target.value for target in required), *values, *written.values()]
+    earlier = state.log.earlier_writes
+    for tensor in (tensor for target in optional for tensor in target.tensors):
+        cell_of(tensor).wanted = False  # whatever comes of it, no later run tries again
     try:
-        while True:
-            roots = [*needed, *(target.value for target in optional)]
-            try:
-                tensors = _computed(roots, gradients, planned)
-                break
-            except (BudgetError, StaleError) as error:
-                if not optional:
-                    raise
-                optional = _fewer(optional, error)
-            except Error:
-                if not optional or not needed:
-                    raise
-                optional = []
-    finally:
-        for leaf in writes:
-            leaf.pending = None
-            state.log.writes.pop(leaf, None)
-            if leaf.storage is not None:
-                route_operators(leaf.storage, False)
-
+        tensors, optional = _with_optional(needed, optional, gradients, planned)
+    except BaseException:
+        for leaf in writes:  # an earlier call's get one more chance
+            _set_pending(leaf, earlier.pop(leaf, None))
+        raise
     made = iter(tensors)
     results = [(target, next(made)) for target in required]
     asked = [next(made) for _ in values]
+    for leaf in writes:
+        earlier.pop(leaf, None)
+        _set_pending(leaf, None)
     for leaf in written:
         leaf.commit(next(made))
     results += zip(optional, made, strict=True)
     taken: set[int] = set()
-    with torch._C.DisableTorchFunction():
-        for target, tensor in results:
-            if id(tensor) in taken:  # two tensors of one value must not share their memory
-                with plain_pytorch():
-                    tensor = tensor.clone()
+    with plain_pytorch():
+        for target, tensor in results:  # two tensors of one value must not share their memory
+            _attach(target, tensor.clone() if id(tensor) in taken else tensor, joins)
             taken.add(id(tensor))
-            _attach(target, tensor, joins)
     return asked
+
+
+def _with_optional(
+    needed: list[Value], optional: list[Target], gradients: int, planned: bool
+) -> tuple[list[Tensor], list[Target]]:
+    while True:
+        roots = [*needed, *(target.value for target in optional)]
+        try:
+            return _computed(roots, gradients, planned), optional
+        except (BudgetError, StaleError) as error:
+            if not optional:
+                raise
+            optional = _fewer(optional, error)
+        except Error:  # the last call's own results may raise, and no others that nobody asked for
+            own = [target for target in optional if target.value.order > state.last_start]
+            if not optional or (not needed and len(own) == len(optional)):
+                raise
+            optional = own if len(own) < len(optional) else []
+
+
+def _set_pending(leaf: Leaf, contents: Value | None) -> None:
+    leaf.pending = contents
+    if contents is None:
+        state.log.writes.pop(leaf, None)
+        if leaf.storage is not None:
+            route_operators(leaf.storage, False)
 
 
 def retire(tensors: Iterable[Tensor]) -> None:
@@ -228,6 +239,10 @@ def retire(tensors: Iterable[Tensor]) -> None:
             del tensor._cell  # type: ignore[attr-defined]
             if (storage := leaves.storage_of(tensor)) is not None:
                 watch(tensor, storage)
+                for leaf in storage.leaves():  # writes now count in this tensor's version
+                    if leaf.version is not None:
+                        leaf.origin = tensor
+                        leaf.version = None if tensor.is_inference() else tensor._version
 
 
 def _computed(roots: list[Value], gradients: int, planned: bool) -> list[Tensor]:
@@ -251,8 +266,6 @@ def _is_stale(target: Target) -> bool:
     try:
         check_leaves(Recording([target.value]))
     except StaleError:
-        for tensor in target.tensors:
-            cell_of(tensor).wanted = False
         return True
     return False
 
@@ -262,17 +275,16 @@ def _attach(target: Target, tensor: Tensor, joins: bool) -> None:
     for each in filter(operands.is_unrun, target.tensors):
         cell = cell_of(each)
         kind: TensorType = cell.type.contiguous() if target.alone else cell.type
-        with plain_pytorch():
+        if kind.dtype == tensor.dtype:
+            view = tensor.as_strided(kind.shape, kind.strides, kind.offset)
+        else:
             view = tensor.new_empty(0, dtype=kind.dtype)
             view.set_(tensor.untyped_storage(), kind.offset, kind.shape, kind.strides)
-            for op in cell.involutions if not target.alone else ():
-                view = view.conj() if op is aten.conj_physical.default else view._neg_view()
+        for op in cell.involutions if not target.alone else ():
+            view = view.conj() if op is aten.conj_physical.default else view._neg_view()
         _core.attach(each, view, False)
-        cell.real, cell.value, cell.storage = (
-            Real(view, value.scope, joins, whole=tensor),
-            NO_VALUE,
-            None,
-        )
+        cell.real = Real(view, value.scope, joins, whole=tensor)
+        cell.value, cell.storage = NO_VALUE, None
     if not joins:
         retire(target.tensors)
     if type(value) is Leaf:

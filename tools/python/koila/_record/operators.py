@@ -88,7 +88,7 @@ def _strided_source(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     kind = kind._replace(strides=tuple(_named(op, args, kwargs)["stride"]))
     if memory_order(kind) is not None:
         return defer(_filled(kind, 0, scope), kind)
-    flat = contiguous_type([kind.extent], kind.dtype, kind.device)
+    flat = contiguous_type((kind.extent,), kind.dtype, kind.device)
     return view(
         aten.as_strided.default,
         (defer(_filled(flat, 0, scope), flat), kind.shape, kind.strides),

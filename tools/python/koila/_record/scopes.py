@@ -2,15 +2,18 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import optimizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
+from koila._graph.calls import is_product
 from koila._graph.recording import Recording
 from koila._graph.values import Value, next_order
 from koila._plans.budget import Scope
@@ -30,6 +33,51 @@ class RecordingMode(TorchDispatchMode):
         return dispatch(op, types, args, kwargs or {}, True)
 
 
+class Uncompiled:
+    """Compiled modules run as they were written. That setting is shared by all threads."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stack = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+_uncompiled = Uncompiled()
+
+
+class ProductMode(TorchDispatchMode):
+    """For a method that is given no tensor. It may be loading or resizing weights, which must stay
+    plain, so recording begins only where it applies a weight to something else."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._scope = scope
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            name = op._schema.name
+            if not (types or state.depth) and (is_product(name) or name == "aten::embedding"):
+                tensors = [each for each in args if isinstance(each, Tensor)]
+                weights = [
+                    isinstance(t if t._base is None else t._base, Parameter) for t in tensors
+                ]
+                if any(weights) and not all(weights) and current_task() == -1:
+                    with Call(None), _pop_mode_temporarily():
+                        state.scope = self._scope
+                        return dispatch(op, types, args, kwargs or {}, True)
+            return op(*args, **kwargs or {})
+
+
 class Call:
     """Of a fitted module's method. Only the outermost one has any effect."""
 
@@ -45,7 +93,7 @@ class Call:
                 self._leaves = declare_arguments(self._scope, self._arguments)
             writes.intercept(False)
             _pause_for_optimizers()
-            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._stack.enter_context(_uncompiled)
             self._stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._stack.enter_context(RecordingMode())  # type: ignore[no-untyped-call]
             state.scope = self._scope
@@ -107,6 +155,7 @@ def begin_step(scope: Scope) -> int:
     roots += [leaf.pending for leaf in state.log.writes if leaf.pending is not None]
     if roots and is_abandoned(Recording(roots).nodes):
         evaluate.settle_detached(detached)
+    state.log.earlier_writes = {leaf: leaf.pending for leaf in state.log.writes}
     return start
 
 

@@ -16,6 +16,7 @@ class Log:
         self.weights: list[weakref.ref[Leaf]] = []  # read since the last backward pass
         self.unwatched: list[weakref.ref[Leaf]] = []  # until the outermost call ends
         self.writes: dict[Leaf, None] = {}  # that are pending
+        self.earlier_writes: dict[Leaf, Any] = {}  # as they were before the last call
         self.lookahead: Any = None
 
 

@@ -150,8 +150,11 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 @functools.cache
-def _watched_class(kind: type) -> type:
-    return type(kind.__name__, (Watched, kind), {"__slots__": (), "__module__": kind.__module__})
+def _watched_class(kind: Any) -> Any:
+    """What was an instance of the tensor's class still is, which `assert_close` asks."""
+    checks = {"__instancecheck__": lambda _, other: isinstance(other, kind)}
+    members = {"__slots__": (), "__module__": kind.__module__}
+    return type("Watching", (type(kind),), checks)(kind.__name__, (Watched, kind), members)
 
 
 def _deep_copy(tensor: Any, memo: Any) -> Any:
