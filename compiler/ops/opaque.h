@@ -5,7 +5,7 @@
 //
 //   call                 its name, with the overload
 //   arguments            a list, in which NextOperand stands for each of the `inputs` operands
-//   results              a list of their types
+//   results              a list of their types, in which sizes along a split do not count
 //   splits               a list of the indices that it is parallel in. Each has its dimension in
 //                        each operand and then in each result, or -1
 //   trains, ignores      the operands that LibTorch has a gradient for, and those whose gradient it

@@ -14,6 +14,7 @@ constexpr std::int64_t kLargeBytes = 1 << 24;  // the same, in the trial at the 
 constexpr std::int64_t kSpareBytes = 1 << 16;  // added to each estimate of scratch
 
 struct Trial {
+  std::vector<Shape> shapes;  // of the operands
   Bindings sizes;
   Probe found;
 };
@@ -43,12 +44,50 @@ std::vector<Symbol> symbols_in(const Shape& sizes) {
   return symbols;
 }
 
-Size free_bytes(const OpaqueCall& call) {
-  Size bytes;
-  for (const Expr x : operands_of(call)) {
-    if (!bytes_of(x.type()).constant()) bytes = bytes + bytes_of(x.type());
-  }
+std::vector<Size> bytes_of_each(const OpaqueCall& call, const std::vector<Shape>& shapes) {
+  std::vector<Size> bytes;
+  for (const Expr x : operands_of(call))
+    bytes.push_back(bytes_of(Type{x.dtype(), shapes[bytes.size()]}));
   return bytes;
+}
+
+Size free_bytes(const OpaqueCall& call) {
+  Size total;
+  for (const Size& bytes : bytes_of_each(call, call.shapes)) {
+    if (!bytes.constant()) total = total + bytes;
+  }
+  return total;
+}
+
+/// 0 unless every operand that has the split has it at one constant size.
+std::int64_t constant_extent(const std::vector<Shape>& shapes, const Ints& split) {
+  std::set<std::int64_t> extents;
+  for (std::size_t i = 0; i < shapes.size(); ++i) {
+    if (split.at(i) >= 0) extents.insert(shapes[i].at(split[i]).constant().value_or(0));
+  }
+  return extents.size() == 1 ? *extents.begin() : 0;
+}
+
+/// Halves the longest constant split until what the splits slice is small, since no budget covers
+/// a probe. Returns the shapes before the last halving, if there was one.
+std::optional<std::vector<Shape>> shrink(OpaqueCall& call, const std::vector<Ints>& splits,
+                                         const Bindings& hints) {
+  const auto extent = [&](const Ints& split) { return constant_extent(call.shapes, split); };
+  std::optional<std::vector<Shape>> before;
+  while (!splits.empty()) {
+    const Ints longest = std::ranges::max(splits, {}, extent);
+    const std::int64_t half = extent(longest) / 2;
+    const std::vector<Size> bytes = bytes_of_each(call, call.shapes);
+    Size sliced;
+    for (std::size_t i = 0; i < bytes.size(); ++i)
+      sliced = sliced + (longest[i] >= 0 ? bytes[i] : 0);
+    if (half == 0 || sliced.evaluate(hints) <= kSmallBytes) break;
+    before = call.shapes;
+    for (std::size_t i = 0; i < bytes.size(); ++i) {
+      if (longest[i] >= 0) call.shapes[i][longest[i]] = half;
+    }
+  }
+  return before;
 }
 
 /// The hints, of which the largest is halved until the operands are small.
@@ -65,7 +104,7 @@ Bindings small_sizes(const OpaqueCall& call, const std::vector<Symbol>& symbols,
 std::optional<Trial> attempt(const OpaqueCall& call, const Bindings& sizes,
                              const Ints& wanted = {}) {
   try {
-    return Trial{sizes, probe(call, sizes, wanted)};
+    return Trial{call.shapes, sizes, probe(call, sizes, wanted)};
   } catch (const Error&) {
     return {};
   }
@@ -89,7 +128,7 @@ std::vector<Trial> trials_of(Builder& builder, const OpaqueCall& call, bool whol
   const std::vector<Symbol> symbols = symbols_in(free_sizes(call));
   const Bindings hints = hints_of(builder.graph());
   const std::optional<Trial> small = attempt(call, small_sizes(call, symbols, hints));
-  const Trial first = small ? *small : Trial{hints, probe(call, hints)};
+  const Trial first = small ? *small : Trial{call.shapes, hints, probe(call, hints)};
   std::vector<Trial> trials{first};
   Bindings doubled = first.sizes;
   for (const Symbol symbol : symbols) {
@@ -167,8 +206,8 @@ Size fit_size(Builder& builder, const OpaqueCall& call, const std::vector<Trial>
 }
 
 /// Every dimension of a pointwise function, unless two operands have different sizes there.
-std::vector<Ints> pointwise_splits(Builder& builder, const std::vector<Expr>& operands,
-                                   std::size_t result_count) {
+/// Each ends with its dimension in the first result.
+std::vector<Ints> pointwise_splits(Builder& builder, const std::vector<Expr>& operands) {
   Shape shape;
   for (const Expr x : operands) shape = broadcast_shapes(builder, shape, x.shape());
   std::vector<Ints> splits;
@@ -179,7 +218,7 @@ std::vector<Ints> pointwise_splits(Builder& builder, const std::vector<Expr>& op
       const std::int64_t own = dim + x.rank() - std::ssize(shape);
       split.push_back(own >= 0 && x.shape()[own] != 1 ? own : -1);
     }
-    split.resize(split.size() + result_count, dim);
+    split.push_back(dim);
   }
   return splits;
 }
@@ -207,48 +246,63 @@ Ints differentiable(const OpaqueCall& call, const Bindings& sizes) {
   return wanted;
 }
 
-/// The slope and the base of a line in `growing` that lies a quarter above every trial's peak.
-Shape fit_scratch(const std::vector<Trial>& trials, const Size& growing, const Size& other_bytes) {
+/// Of the operands and the results.
+std::int64_t bytes_in(const OpaqueCall& call, const Trial& trial) {
+  Size total;
+  for (const Size& bytes : bytes_of_each(call, trial.shapes)) total = total + bytes;
+  for (const Type& result : trial.found.results) total = total + bytes_of(result);
+  return total.evaluate(trial.sizes);
+}
+
+/// The slope and the base of a line in growing_bytes that lies a quarter above every trial's peak.
+Shape fit_scratch(const OpaqueCall& call, const std::vector<Trial>& trials,
+                  std::int64_t other_bytes) {
+  const auto growing = [&](const Trial& trial) { return bytes_in(call, trial) - other_bytes; };
   const auto padded = [](const Trial& trial) { return trial.found.peak_bytes / 4 * 5; };
-  const std::int64_t first = growing.evaluate(trials[0].sizes);
+  const std::int64_t first = growing(trials[0]);
   std::optional<std::int64_t> slope;
   for (const Trial& trial : trials) {
-    if (const std::int64_t step = growing.evaluate(trial.sizes) - first; step > 0)
+    if (const std::int64_t step = growing(trial) - first; step > 0)
       slope = std::max(slope.value_or(0), (padded(trial) - padded(trials[0]) + step - 1) / step);
   }
   // With one size tried, the peak may be owed to what chunks shrink, or to what they do not.
-  std::int64_t base = slope ? 0 : std::min(padded(trials[0]), 4 * *other_bytes.constant());
+  std::int64_t base = slope ? 0 : std::min(padded(trials[0]), 4 * other_bytes);
   if (!slope) slope = first == 0 ? 0 : (padded(trials[0]) + first - 1) / first;
-  for (const Trial& trial : trials)
-    base = std::max(base, padded(trial) - *slope * growing.evaluate(trial.sizes));
+  for (const Trial& trial : trials) base = std::max(base, padded(trial) - *slope * growing(trial));
   return {*slope, base + kSpareBytes};
 }
 
-void add_scratch(Graph& graph, const OpaqueCall& call, const std::vector<Trial>& forward,
+void add_scratch(Graph& graph, OpaqueCall call, const std::vector<Trial>& forward,
                  const Ints& wanted) {
   Node& node = graph.nodes.back();
-  const Size growing = growing_bytes({graph, node});
-  Size others = -growing;
+  Size others = -growing_bytes({graph, node});
   for (const auto* ids : {&node.operands, &node.results}) {
     for (const ValueId id : *ids) others = others + bytes_of(graph.type(id));
   }
-  others = others.evaluate(forward[0].sizes);
+  const std::int64_t other_bytes = others.evaluate(forward[0].sizes);
   std::vector<Trial> backward;
   for (const Trial& trial : forward) {
+    call.shapes = trial.shapes;
     if (const auto again = attempt(call, trial.sizes, wanted)) backward.push_back(*again);
   }
-  node.attributes["forward"] = fit_scratch(forward, growing, others);
-  node.attributes["backward"] = fit_scratch(backward.empty() ? forward : backward, growing, others);
+  node.attributes["forward"] = fit_scratch(call, forward, other_bytes);
+  node.attributes["backward"] =
+      fit_scratch(call, backward.empty() ? forward : backward, other_bytes);
 }
 
 }  // namespace
 
-OpaqueResults opaque(Builder& builder, const OpaqueCall& call, std::vector<Ints> splits) {
+OpaqueResults opaque(Builder& builder, OpaqueCall call, std::vector<Ints> splits) {
   const std::vector<Expr> operands = operands_of(call);
-  const std::vector<Trial> trials = trials_of(builder, call, splits.empty() && !call.pointwise);
-  const Probe& first = trials[0].found;
+  for (const Expr x : operands) call.shapes.push_back(x.shape());
+  if (call.pointwise) splits = pointwise_splits(builder, operands);
+  const auto larger = shrink(call, splits, hints_of(builder.graph()));
+  std::vector<Trial> trials = trials_of(builder, call, splits.empty() && !call.pointwise);
+  const Probe first = trials[0].found;
   if (first.results.empty()) fail("it returns no tensor");
-  if (call.pointwise) splits = pointwise_splits(builder, operands, first.results.size());
+  for (Ints& split : splits) {
+    if (call.pointwise) split.resize(operands.size() + first.results.size(), split.back());
+  }
 
   AttributeList arguments;
   for (const OpaqueValue& value : call.arguments)
@@ -278,6 +332,10 @@ OpaqueResults opaque(Builder& builder, const OpaqueCall& call, std::vector<Ints>
                                        {"trains", trains},
                                        {"ignores", ignores}}),
                         first.aliased};
+  if (larger) {  // it tells the scratch that grows with a split from the rest
+    call.shapes = *larger;
+    trials.push_back({call.shapes, trials[0].sizes, probe(call, trials[0].sizes)});
+  }
   add_scratch(builder.graph(), call, trials, wanted);
   return results;
 }

@@ -17,7 +17,7 @@ struct OpaqueResults {
 
 /// Each of `splits` is an index that the function is parallel in: its dimension in each operand and
 /// then in each result, or -1 for an operand that lacks it. A pointwise function needs none.
-OpaqueResults opaque(Builder& builder, const OpaqueCall& call, std::vector<Ints> splits = {});
+OpaqueResults opaque(Builder& builder, OpaqueCall call, std::vector<Ints> splits = {});
 
 /// The same for a function that an importer has chosen, such as "aten::linalg_det".
 std::vector<Expr> opaque(Builder& builder, const std::string& name,

@@ -3,10 +3,13 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones_like.h>
+#include <ATen/record_function.h>
+#include <c10/util/Logging.h>
 #include <c10/util/ThreadLocalDebugInfo.h>
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "runtime/execute/aten_gradient.h"
 #include "runtime/kernels/tensor_types.h"
@@ -116,9 +119,26 @@ class Meter final : public c10::MemoryReportingInfoBase {
   std::int64_t peak = 0;
 };
 
+/// What LibTorch says of made-up tensors is of no use to anyone. Its allocator also complains of
+/// each block that it frees under a Meter and made elsewhere, as on a worker thread.
+class Silence final : public c10::WarningHandler {
+ public:
+  Silence() = default;
+  Silence(const Silence&) = delete;
+  Silence& operator=(const Silence&) = delete;
+  ~Silence() override { FLAGS_caffe2_log_level = level_; }
+  void process(const c10::Warning& /*warning*/) override {}
+
+ private:
+  static constexpr int kErrors = 2;
+  int level_ = std::exchange(FLAGS_caffe2_log_level, kErrors);
+  c10::WarningUtils::WarningHandlerGuard warnings_{this};
+};
+
 /// Makes up arguments. Floats lie inside (0, 1), and square matrices are positive definite.
 struct InputGenerator {
   const Bindings& sizes;
+  std::vector<Shape>::const_iterator next_shape;
   std::int64_t integer;  // every element of an integer tensor
   TypeKind kind = TypeKind::AnyType;
   at::Generator generator = at::detail::createCPUGenerator(0);
@@ -134,8 +154,8 @@ struct InputGenerator {
     if (kind == TypeKind::FloatType) return static_cast<double>(value);
     return kind == TypeKind::BoolType ? IValue(value != 0) : IValue(value);
   }
-  IValue operator()(Expr x) const {
-    const at::Tensor tensor = at::empty(evaluate(x.shape(), sizes), scalar_type_of(x.dtype()));
+  IValue operator()(Expr x) {
+    const at::Tensor tensor = at::empty(evaluate(*next_shape++, sizes), scalar_type_of(x.dtype()));
     if (!is_floating(x.dtype())) return tensor.fill_(integer);
     tensor.uniform_(0.1, 0.9, generator);
     if (x.rank() > 1 && tensor.size(-1) == tensor.size(-2))
@@ -143,7 +163,7 @@ struct InputGenerator {
     return tensor;
   }
   template <class Element>
-  IValue operator()(const std::vector<Element>& elements) const {
+  IValue operator()(const std::vector<Element>& elements) {
     c10::impl::GenericList list(kind == TypeKind::TensorType  ? c10::TypePtr(c10::TensorType::get())
                                 : kind == TypeKind::FloatType ? c10::TypePtr(c10::FloatType::get())
                                 : kind == TypeKind::BoolType  ? c10::TypePtr(c10::BoolType::get())
@@ -174,6 +194,8 @@ Probe run(const OpaqueCall& call, InputGenerator generator, const Ints& wanted) 
           .at(dot == std::string::npos ? "" : call.function.substr(dot + 1));
   const c10::InferenceMode ordinary(false);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Silence silence;
+  const at::DisableRecordFunctionGuard unprofiled;  // a profiler would take the Meter for its own
   const auto meter = std::make_shared<Meter>();
   const c10::DebugInfoGuard metering(c10::DebugInfoKind::PROFILER_STATE, meter);
   std::vector<IValue> arguments;
@@ -244,7 +266,7 @@ Probe probe(const OpaqueCall& call, const Bindings& sizes, const Ints& wanted) {
   std::string problem;
   for (const std::int64_t integer : {1, 0}) {  // a length or a divisor, and else an index
     try {
-      return run(call, {sizes, integer}, wanted);
+      return run(call, {sizes, call.shapes.begin(), integer}, wanted);
     } catch (const c10::Error& error) {
       problem = error.what_without_backtrace();
     } catch (const std::exception& error) {

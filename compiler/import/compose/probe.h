@@ -26,6 +26,7 @@ struct OpaqueCall {
   std::vector<OpaqueValue> arguments;  // all of the schema's, in order
   bool pointwise = false;
   bool returns_many = false;  // a tuple or a list
+  std::vector<Shape> shapes;  // that a probe gives the operands
 };
 
 /// True if a plan may call some overload of this function, such as "aten::digamma", if it is not
