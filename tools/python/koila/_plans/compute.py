@@ -184,7 +184,8 @@ def _run_whole_calls(recording: Recording, scopes: list[Scope]) -> None:
         node = queue.popleft()
         until = queue[0].order if queue else float("inf")
         operands = [_viewed(each) for each in node.inputs]
-        missing = list(dict.fromkeys(base for base, _ in operands if base.tensor is None))
+        # Those that are kept are asked for too, or computing the others could evict them.
+        missing = list(dict.fromkeys(base for base, _ in operands if type(base) is not Leaf))
         shared = (
             value
             for value in reversed(Recording(missing).nodes)
