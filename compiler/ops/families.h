@@ -11,7 +11,9 @@ void define_merger(OperatorTable& table, std::string name, void (*lower)(Lowerin
 void define_attention(OperatorTable& table);
 void define_collectives(OperatorTable& table);
 void define_convolutions(OperatorTable& table);
+void define_ctc(OperatorTable& table);
 void define_effects(OperatorTable& table);
+void define_grouped_matmul(OperatorTable& table);
 void define_indexing(OperatorTable& table);
 void define_matmul(OperatorTable& table);
 void define_opaque(OperatorTable& table);

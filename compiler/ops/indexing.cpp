@@ -123,11 +123,78 @@ void define_gather(OperatorTable& table) {
                  .samples = {{{f32({4, 3}), i64({4, 5}), f32({4, 5})}, {{"dim", Size(1)}}}}});
 }
 
+// Scatters whose partial results merge, so that they split along the index too, as by the edges of
+// a graph. Their first operands are the source and the index.
+
+Types scattered_types(const Typing& s, const Shape& shape) {
+  check_index(s, 1);
+  s.same(s.in(0).shape, s.in(1).shape);
+  s.same(s.in(0).shape, shape, s.dim());
+  if (element_bytes(s.in(0).dtype) < 4) fail("its source must be widened first");
+  return {{s.same_dtype({0, 2}), shape}};
+}
+
+Factors scattered_factors(const Signature& s) {
+  Factors factors = s.parallel(s.in(0).shape, {s.dim()});
+  const int places = factors.add(s.in(0).shape[s.dim()], Factor::Kind::reduce);
+  factors.operands[0][s.dim()] = factors.operands[1][s.dim()] = {places};
+  return factors;
+}
+
+void define_scatter_sum(OperatorTable& table) {
+  define(
+      table,
+      {.name = "koila::scatter_sum",  // scatter_add, to zeros
+       .types =
+           [](const Typing& s) {
+             s.operands(2, 2);
+             return scattered_types(s, s.get<Shape>("shape"));
+           },
+       .factors = scattered_factors,
+       .whole = "adds to anywhere along it",
+       .gradient = [](const Backward& b) { return Gradients{gather(b.grad(), b.dim(), b.x(1))}; },
+       .combiner = Sink::sum,
+       .lower =
+           [](Lowering& l) {
+             const View source = l.operand(0);
+             const View index = l.operand(1);
+             const Destination out = l.result(0, row_major(l.rank()), {any_strides, true});
+             l.call("koila::scatter_sum", {out.view, Size(l.dim()), index, source, out.add});
+           },
+       .samples = {{{f32({4, 5}), i64({4, 5})}, {{"dim", Size(1)}, {"shape", Shape{4, 3}}}}}});
+}
+
+/// The third operand is what the elements compete with.
+void define_scatter_extreme(OperatorTable& table, const std::string& reduce, Sink combiner) {
+  define(table,
+         {.name = "koila::scatter_" + reduce,
+          .types =
+              [](const Typing& s) {
+                s.operands(3, 3);
+                return scattered_types(s, s.in(2).shape);
+              },
+          .factors = scattered_factors,
+          .whole = "writes to anywhere along it",
+          .combiner = combiner,
+          .lower =
+              [reduce](Lowering& l) {
+                constexpr std::int64_t kSortBytes = 64;  // for each place, if ATen sorts them
+                l.call_returning("aten::scatter_reduce.two",
+                                 {l.operand(2), Size(l.dim()), l.operand(1), l.operand(0), reduce},
+                                 l.in(1).shape[l.dim()] * kSortBytes);
+              },
+          .selects = true,
+          .samples = {{{f32({5, 4}), i64({5, 4}), f32({3, 4})}, {{"dim", Size(0)}}}}});
+}
+
 }  // namespace
 
 void define_indexing(OperatorTable& table) {
   define_cat(table);
   define_gather(table);
+  define_scatter_sum(table);
+  define_scatter_extreme(table, "amax", Sink::max);
+  define_scatter_extreme(table, "amin", Sink::min);
 }
 
 Expr cat(const std::vector<Expr>& parts, int dim) {

@@ -44,14 +44,15 @@ bool is_matrix(const View& view) {
   return lies(rank - 1, rank - 2) || lies(rank - 2, rank - 1);
 }
 
+View matrix_operand(Lowering& l, std::size_t i) {
+  const View view = l.operand(i);
+  return is_matrix(view) ? view : l.operand(i, row_major(l.rank(i)));
+}
+
 void lower_matmul(Lowering& l) {
   const Order rows = row_major(l.rank());
-  const auto matrix = [&](std::size_t i) {
-    const View view = l.operand(i);
-    return is_matrix(view) ? view : l.operand(i, rows);
-  };
-  const View a = matrix(0);
-  const View b = matrix(1);
+  const View a = matrix_operand(l, 0);
+  const View b = matrix_operand(l, 1);
   const Argument bias = l.arity() == 3 ? Argument(l.operand(2, {0})) : Argument();
   Order order = l.preferred(0).value_or(rows);
   if (order.back() < l.rank() - 2) order = rows;
@@ -60,7 +61,85 @@ void lower_matmul(Lowering& l) {
          matmul_scratch(l.out().dtype, l.out().shape, a.shape.back()));
 }
 
+// Grouped products. The last operand has each row's group, so a chunk need not know where it
+// starts. A row whose number is no group's counts as zeros.
+
+DType grouped_dtype(const Typing& s, int second_rank) {
+  s.operands(3, 3);
+  if (s.rank() != 2 || s.rank(1) != second_rank || s.in(2).dtype != DType::i64)
+    fail("it takes a matrix, a tensor of rank ", second_rank, " and i64 groups");
+  s.same(s.in(2).shape, Shape{s.in(0).shape[0]});
+  return s.floating({0, 1});
+}
+
+/// m k, g k n, m -> m n
+Factors grouped_factors(const Signature& s) {
+  Factors factors;
+  const int m = factors.add(s.in(0).shape[0]);
+  const int k = factors.add(s.in(0).shape[1], Factor::Kind::reduce);
+  const int n = factors.add(s.in(1).shape[2]);
+  factors.operands = {{{m}, {k}}, {{}, {k}, {n}}, {{m}}};
+  factors.results = {{{m}, {n}}};
+  return factors;
+}
+
+/// m k, m n, m -> g k n
+Factors grouped_outer_factors(const Signature& s) {
+  Factors factors;
+  const int m = factors.add(s.in(0).shape[0], Factor::Kind::reduce);
+  const int k = factors.add(s.in(0).shape[1]);
+  const int n = factors.add(s.in(1).shape[1]);
+  factors.operands = {{{m}, {k}}, {{m}, {n}}, {{m}}};
+  factors.results = {{{}, {k}, {n}}};
+  return factors;
+}
+
+Size grouped_flops(const Signature& s) { return product(s.in(0).shape) * s.in(1).shape.back() * 2; }
+
+void lower_grouped(Lowering& l, const Size& summed) {
+  const View a = matrix_operand(l, 0);
+  const View b = matrix_operand(l, 1);
+  const View groups = l.operand(2, {0});
+  const Shape& shape = l.out().shape;
+  const Destination out = l.result(0, row_major(shape.size()), {is_matrix, true});
+  l.call(l.node().op->name, {out.view, a, b, groups, out.add},
+         matmul_scratch(l.out().dtype, {shape.end() - 2, shape.end()}, summed));
+}
+
 }  // namespace
+
+void define_grouped_matmul(OperatorTable& table) {
+  define(table,
+         {.name = "koila::grouped_matmul",  // each row, times its group's matrix
+          .types =
+              [](const Typing& s) {
+                const DType dtype = grouped_dtype(s, 3);
+                s.same(s.in(0).shape[1], s.in(1).shape[1]);
+                return std::vector<Type>{{dtype, {s.in(0).shape[0], s.in(1).shape[2]}}};
+              },
+          .factors = grouped_factors,
+          .whole = "picks a matrix from anywhere along it",
+          .flops = grouped_flops,
+          .combiner = Sink::sum,
+          .lower = [](Lowering& l) { lower_grouped(l, l.in(0).shape[1]); },
+          .samples = {{{f32({9, 3}), f32({2, 3, 4}), i64({9})}}}});
+  define(table,
+         {.name = "koila::grouped_outer",  // for each group, the sum of its rows' outer products
+          .types =
+              [](const Typing& s) {
+                const DType dtype = grouped_dtype(s, 2);
+                s.same(s.in(0).shape[0], s.in(1).shape[0]);
+                return std::vector<Type>{
+                    {dtype, {s.get<Size>("groups"), s.in(0).shape[1], s.in(1).shape[1]}}};
+              },
+          .factors = grouped_outer_factors,
+          .whole = "adds to anywhere along it",
+          .flops = grouped_flops,
+          .combiner = Sink::sum,
+          .lower = [](Lowering& l) { lower_grouped(l, l.in(0).shape[0]); },
+          .samples = {{{f32({9, 3}), f32({9, 4}), i64({9})}, {{"groups", Size(2)}}},
+                      {{f32({9, 3}), f32({9, 4}), i64({9})}, {{"groups", Size(4)}}}}});
+}
 
 void define_matmul(OperatorTable& table) {
   define(table,

@@ -10,7 +10,9 @@ const OperatorTable& operators() {
     define_attention(all);
     define_collectives(all);
     define_convolutions(all);
+    define_ctc(all);
     define_effects(all);
+    define_grouped_matmul(all);
     define_indexing(all);
     define_matmul(all);
     define_opaque(all);

@@ -181,13 +181,37 @@ std::optional<Seed> largest_unsplit(const Dataflow& flow, const Splitting& split
   return best;
 }
 
+/// The rows that are picked from the batch's values or by them, where that is not split already.
+/// Their number need not follow the batch's, as that of a graph's edges does not.
+std::vector<Seed> unsplit_picks(const Dataflow& flow, const Splitting& splitting) {
+  std::vector<bool> of_batch(flow.graph().types.size());
+  for (const Seed& seed : batch_seeds(flow.graph())) of_batch[index(seed.value)] = true;
+  std::vector<Seed> seeds;
+  for (NodeIndex n = 0; n < flow.size(); ++n) {
+    const Node& node = flow.node(n);
+    if (std::ranges::none_of(node.operands, [&](ValueId id) { return of_batch[index(id)]; }))
+      continue;
+    for (const ValueId result : node.results) of_batch[index(result)] = true;
+    if (splitting.splits[n] || !(node.op->is(Builtin::take) || node.op->is(Builtin::gather)))
+      continue;
+    const Signature s(flow.graph(), node);
+    const Cut cut{s.dim(), {1, s.out().shape[s.dim()], 1}};
+    const auto split = split_for(flow.factors(n), flow.factors(n).results[0], cut);
+    if (split && !flow.factors(n).factors[split->factor].window && is_floating(s.out().dtype) &&
+        flow.hint(cut.part.extent) > 1) {
+      seeds.push_back({node.results[0], cut, concat("the rows of ", label(node))});
+    }
+  }
+  return seeds;
+}
+
 }  // namespace
 
 Splitting propagate(const Dataflow& flow, const std::vector<Seed>& seeds) {
   return Propagation(flow, seeds).run();
 }
 
-Splitting propagate_batch(const Dataflow& flow) {
+Splitting propagate_batch(const Dataflow& flow, bool picks) {
   std::vector<Seed> seeds = batch_seeds(flow.graph());
   std::set<Symbol> batches;
   for (const Seed& seed : seeds) batches.merge(seed.cut.part.extent.symbols());
@@ -198,7 +222,10 @@ Splitting propagate_batch(const Dataflow& flow) {
     seeds.push_back(*seed);
     splitting = propagate(flow, seeds);
   }
-  return splitting;
+  const std::vector<Seed> more = picks ? unsplit_picks(flow, splitting) : std::vector<Seed>();
+  if (more.empty()) return splitting;
+  seeds.insert(seeds.end(), more.begin(), more.end());
+  return propagate(flow, seeds);
 }
 
 std::vector<Seed> batch_seeds(const Graph& graph) {

@@ -49,8 +49,9 @@ Splitting propagate(const Dataflow& flow, const std::vector<Seed>& seeds);
 std::vector<Seed> batch_seeds(const Graph& graph);
 
 /// Propagates the batch axes. Where the batch is joined or sliced, as in cat([a, b]) or x[1:], it
-/// starts again from the dimension that comes of that.
-Splitting propagate_batch(const Dataflow& flow);
+/// starts again from the dimension that comes of that. With `picks`, it also starts again from rows
+/// that an index picks.
+Splitting propagate_batch(const Dataflow& flow, bool picks = false);
 
 /// How a split node's result is sliced; none if it is partial.
 std::optional<Cut> cut_of(const Dataflow& flow, const Splitting& splitting, ValueId id);

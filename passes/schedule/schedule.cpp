@@ -94,7 +94,8 @@ Scheduled schedule(const Graph& graph, const Strategy& strategy) {
   if (strategy.one_chunk ||
       (seeds.empty() && strategy.split_batch && strategy.body_limit != INT64_MAX))
     return plan_body(graph, strategy, 0);
-  const Splitting splitting = seeds.empty() ? propagate(flow, {}) : propagate_batch(flow);
+  const Splitting splitting =
+      seeds.empty() ? propagate(flow, {}) : propagate_batch(flow, /*picks=*/true);
   for (const Node& node : graph.nodes) {
     if (seeds.empty() || !node.op->per_chunk) continue;
     if (const auto cut = cut_of(flow, splitting, node.results[0]); !cut || cut->dim != 0) {

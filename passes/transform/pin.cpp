@@ -1,9 +1,23 @@
 #include "passes/transform/pin.h"
 
+#include <algorithm>
+
 #include "compiler/ir/operator.h"
 
 namespace koila {
 namespace {
+
+/// The most nodes between a value and the elements of it that it is compared with.
+constexpr int kLongestChoice = 8;
+
+/// The operands whose elements the node's result holds.
+std::vector<ValueId> chosen_from(const Node& node, bool floating) {
+  const Operator& op = *node.op;
+  if (op.selects) return node.operands;
+  if (floating && op.is(Builtin::gather)) return {node.operands[0]};
+  if (floating && op.opcode == Opcode::where) return {node.operands[1], node.operands[2]};
+  return {};
+}
 
 class Pinner {
  public:
@@ -36,12 +50,18 @@ class Pinner {
   void check(ValueId a, ValueId b) {
     for (const auto& [value, chosen] : {std::pair(a, b), std::pair(b, a)}) {
       Node* source = maker(value);
-      for (const Node* node = maker(chosen);
-           source != nullptr && node != nullptr && node->op->selects;) {
-        node = maker(node->operands[0]);
-        if (node == source && !source->op->is_free()) source->pinned = true;
-      }
+      if (source != nullptr && !source->op->is_free() && holds(chosen, source, kLongestChoice))
+        source->pinned = true;
     }
+  }
+
+  /// True if `chosen` is a choice among elements, of which some are made by `source`.
+  bool holds(ValueId chosen, const Node* source, int depth) {
+    const Node* node = maker(chosen);
+    if (node == nullptr || depth == 0) return false;
+    return std::ranges::any_of(
+        chosen_from(*node, is_floating(graph_.type(chosen).dtype)),
+        [&](ValueId id) { return maker(id) == source || holds(id, source, depth - 1); });
   }
 
   Graph& graph_;

@@ -163,7 +163,31 @@ Better simplify_sum(Rewriter& r, const Node& node) {
   return std::nullopt;
 }
 
+/// A source that is longer than its target is summed apart from it, which can be done in chunks.
+Better simplify_scatter(Rewriter& r, const Node& node) {
+  const Expr target = r.operand(node, 0);
+  const int dim = r.signature(node).dim();
+  Expr index = r.operand(node, 1);
+  Expr source = r.operand(node, 2);
+  if (r.builder().hint(source.size(dim)) <= r.builder().hint(target.size(dim))) return std::nullopt;
+
+  // Counting with an index that repeats along a dimension gives counts that repeat along it.
+  const auto repeated = r.made_by(index, Builtin::expand);
+  if (const auto literal = r.made_by(source, Builtin::full); literal && repeated) {
+    Shape distinct = with_rank(r.operand(*repeated, 0), index.rank()).shape();
+    distinct[dim] = index.size(dim);
+    index = expand(r.operand(*repeated, 0), distinct);
+    source = full(r.builder(), distinct, source.dtype(), literal_of(*literal));
+  }
+  Shape shape = source.shape();
+  shape[dim] = target.size(dim);
+  const Expr sums = r.builder().node("koila::scatter_sum", {widened(source), index},
+                                     {{"dim", Size(dim)}, {"shape", shape}});
+  return cast(widened(target) + sums, target.dtype());
+}
+
 Better simplify_node(Rewriter& r, const Node& node) {
+  if (node.op->is(Builtin::scatter_add)) return simplify_scatter(r, node);
   if (node.op->view) return simplify_view(r, node);
   if (node.op->is_pointwise()) return simplify_pointwise(r, node);
   if (node.op->is(Builtin::reduce) && node.op->combiner == Sink::sum) return simplify_sum(r, node);

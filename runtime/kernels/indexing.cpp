@@ -121,4 +121,12 @@ void scatter_add(const Backend& backend, const Array& out, std::int64_t dim, con
   launch(backend, ScatterAdd{}, used, out, index, axis, /*collides=*/true);
 }
 
+void scatter_sum(const Backend& backend, const Array& out, std::int64_t dim, const Array& index,
+                 const Array& source, bool accumulate) {
+  if (!accumulate) {
+    fill(backend, out, 0);
+  }
+  scatter_add(backend, out, dim, index, source);
+}
+
 }  // namespace koila

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "runtime/kernels/backend.h"
 
@@ -13,6 +14,15 @@ namespace koila {
 
 void matmul(const Backend& backend, const Array& out, const Array& a, const Array& b,
             const std::optional<Array>& bias, bool accumulate);
+
+/// Products for a mixture of experts, one for each run of equal `groups`. Those are on the host,
+/// and have a number for each row of `a`. A row whose number is no group's counts as zeros. out[m]
+/// = a[m] b[groups[m]]
+void grouped_matmul(const Backend& backend, const Array& out, const Array& a, const Array& b,
+                    std::span<const std::int64_t> groups, bool accumulate);
+/// out[g] is the sum of the outer products of a[m] and b[m], over the rows m of group g.
+void grouped_outer(const Backend& backend, const Array& out, const Array& a, const Array& b,
+                   std::span<const std::int64_t> groups, bool accumulate);
 
 /// Fills in the window from `options`, whose kernel is ignored.
 void convolve(const Backend& backend, Convolution convolution, WindowOptions options);
@@ -27,6 +37,9 @@ void gather(const Backend& backend, const Array& out, const Array& x, std::int64
             const Array& index);
 void scatter_add(const Backend& backend, const Array& out, std::int64_t dim, const Array& index,
                  const Array& source);
+/// The same, to zeros unless it is to `accumulate`.
+void scatter_sum(const Backend& backend, const Array& out, std::int64_t dim, const Array& index,
+                 const Array& source, bool accumulate);
 
 /// The mean and the biased variance, in two passes. Parts merge by Chan's formula.
 void moments(const Backend& backend, const Array& mean, const Array& variance, const Array& x);

@@ -118,6 +118,18 @@ void map_tensors(at::TensorList outputs, at::TensorList inputs, IntArrayRef shap
                      .sinks = sinks});
 }
 
+/// The host launches each group's product, so it waits for `groups`.
+template <auto Kernel>
+void grouped(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& groups,
+             bool accumulate) {
+  const Launch on(out);
+  require(groups.scalar_type() == at::kLong && groups.dim() == 1 && groups.is_contiguous(),
+          "a grouped product needs a contiguous i64 vector of groups, not ", on(groups));
+  const Tensor on_host = groups.cpu();
+  Kernel(on.backend(), on(out), on(a), on(b),
+         std::span(on_host.const_data_ptr<std::int64_t>(), on_host.numel()), accumulate);
+}
+
 void conv(const Tensor& out, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
           IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, std::int64_t groups) {
   const Launch on(out);
@@ -181,6 +193,10 @@ TORCH_LIBRARY(koila, library) {
       map_tensors);
   define("matmul(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias, bool accumulate) -> ()",
          OnTensors<matmul>::call);
+  define("grouped_matmul(Tensor(a!) out, Tensor a, Tensor b, Tensor groups, bool accumulate) -> ()",
+         grouped<grouped_matmul>);
+  define("grouped_outer(Tensor(a!) out, Tensor a, Tensor b, Tensor groups, bool accumulate) -> ()",
+         grouped<grouped_outer>);
   define(
       "conv(Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, int[] stride, int[] padding, "
       "int[] dilation, int groups) -> ()",
@@ -201,6 +217,8 @@ TORCH_LIBRARY(koila, library) {
   define("gather(Tensor(a!) out, Tensor x, int dim, Tensor index) -> ()", OnTensors<gather>::call);
   define("scatter_add(Tensor(a!) out, int dim, Tensor index, Tensor source) -> ()",
          OnTensors<scatter_add>::call);
+  define("scatter_sum(Tensor(a!) out, int dim, Tensor index, Tensor source, bool accumulate) -> ()",
+         OnTensors<scatter_sum>::call);
   define("moments(Tensor(a!) mean, Tensor(b!) variance, Tensor x) -> ()", OnTensors<moments>::call);
   define(
       "merge_moments(Tensor(a!) mean, Tensor(b!) variance, Tensor part_mean, "

@@ -74,7 +74,42 @@ Product product_of(const Array& out, const Array& a, const Array& b) {
   return product;
 }
 
+/// Calls `multiply` with a group's matrix in `stack`, and with a run of its rows in `a` and in `b`.
+template <class Multiply>
+void for_each_run(const Array& stack, const Array& a, const Array& b,
+                  std::span<const std::int64_t> groups, const Multiply& multiply) {
+  const std::int64_t count = std::ssize(groups);
+  require(stack.sizes.size() == 3 && a.sizes.size() == 2 && b.sizes.size() == 2 &&
+              rows(a) == count && rows(b) == count,
+          "a grouped product of ", count, " rows cannot take ", stack, ", ", a, " and ", b);
+  for (std::int64_t start = 0, end = 0; start < count; start = end) {
+    const std::int64_t group = groups[start];
+    while (end < count && groups[end] == group) ++end;
+    if (group < 0 || group >= stack.sizes[0]) continue;
+    Array matrix = narrow(stack, 0, group, 1);
+    matrix.sizes.erase(matrix.sizes.begin());
+    matrix.strides.erase(matrix.strides.begin());
+    multiply(matrix, narrow(a, 0, start, end - start), narrow(b, 0, start, end - start));
+  }
+}
+
 }  // namespace
+
+void grouped_matmul(const Backend& backend, const Array& out, const Array& a, const Array& b,
+                    std::span<const std::int64_t> groups, bool accumulate) {
+  prepare(backend, out, {}, accumulate);
+  for_each_run(b, a, out, groups, [&](const Array& matrix, const Array& from, const Array& to) {
+    matmul(backend, to, from, matrix, {}, accumulate);
+  });
+}
+
+void grouped_outer(const Backend& backend, const Array& out, const Array& a, const Array& b,
+                   std::span<const std::int64_t> groups, bool accumulate) {
+  prepare(backend, out, {}, accumulate);
+  for_each_run(out, a, b, groups, [&](const Array& total, const Array& left, const Array& right) {
+    matmul(backend, total, transposed(left), right, {}, /*accumulate=*/true);
+  });
+}
 
 void matmul(const Backend& backend, const Array& out, const Array& a, const Array& b,
             const std::optional<Array>& bias, bool accumulate) {

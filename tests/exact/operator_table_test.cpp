@@ -65,8 +65,9 @@ void check_sample(const Operator& op, const Sample& sample) {
 TEST_CASE("every operator agrees with ATen, whole and in chunks") {
   // These only appear in what the passes make, so the other operators' samples run them.
   const std::set<std::string> derived{
-      "koila::avg_pool_grad", "koila::max_pool_grad",  "koila::opaque_grad", "koila::empty",
-      "koila::chunk_mean",    "koila::attention_grad", "koila::pullback",    "koila::variable"};
+      "koila::avg_pool_grad", "koila::max_pool_grad", "koila::opaque_grad",
+      "koila::empty",         "koila::chunk_mean",    "koila::attention_grad",
+      "koila::pullback",      "koila::variable",      "koila::ctc_loss_grad"};
   for (const auto& entry : operators()) {
     const Operator& op = entry.second;
     INFO(op.name);

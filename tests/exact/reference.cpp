@@ -86,6 +86,11 @@ at::Tensor take_taps(U u) {
   return (u.x.size() > 2 ? (taps * u.x[2]).sum(-1) : taps.squeeze(-1)).movedim(-1, u.dim());
 }
 
+/// [rows, groups]: 1 where the row is in the group.
+at::Tensor membership(U u, std::int64_t groups) {
+  return (u.x[2].unsqueeze(1) == at::arange(groups)).to(u.x[0].scalar_type());
+}
+
 at::Tensor literal(U u) {
   const Scalar value = literal_of(u.node());
   const at::Scalar number = std::holds_alternative<double>(value)
@@ -168,12 +173,25 @@ const std::map<std::string, Tensors (*)(U)>& references() {
        }},
       {"koila::conv_input_grad", [](U u) { return T{conv_gradient(u, true)}; }},
       {"koila::conv_weight_grad", [](U u) { return T{conv_gradient(u, false)}; }},
+      {"koila::ctc_loss",
+       [](U u) {
+         return T{at::ctc_loss(u.x[0], u.x[1], u.x[2], u.x[3], u.size("blank"), at::Reduction::None,
+                               u.flag("zero_infinity"))};
+       }},
       {"koila::custom_gradient",
        [](U u) {
          const at::Tensor moved = u.x[1] * u.x[2].detach();
          return T{u.x[0].detach() + (moved - moved.detach())};
        }},
       {"koila::extremes", [](U u) { return T{u.x[0] == u.x[0].amax(u.ints("dims"), true)}; }},
+      {"koila::grouped_matmul",
+       [](U u) {
+         return T{at::einsum("mk,gkn,mg->mn", {u.x[0], u.x[1], membership(u, u.x[1].size(0))})};
+       }},
+      {"koila::grouped_outer",
+       [](U u) {
+         return T{at::einsum("mk,mn,mg->gkn", {u.x[0], u.x[1], membership(u, u.size("groups"))})};
+       }},
       {"koila::max_pool",
        [](U u) {
          const auto [values, indices] = at::max_pool2d_with_indices(
@@ -193,6 +211,15 @@ const std::map<std::string, Tensors (*)(U)>& references() {
        [](U u) {
          return T{at::zeros(u.ints("shape"), u.x[0].options())
                       .index_add(u.dim(), u.x[1].flatten(), u.x[0])};
+       }},
+      {"koila::scatter_amax",
+       [](U u) { return T{u.x[2].scatter_reduce(u.dim(), u.x[1], u.x[0], "amax")}; }},
+      {"koila::scatter_amin",
+       [](U u) { return T{u.x[2].scatter_reduce(u.dim(), u.x[1], u.x[0], "amin")}; }},
+      {"koila::scatter_sum",
+       [](U u) {
+         return T{
+             at::zeros(u.ints("shape"), u.x[0].options()).scatter_add(u.dim(), u.x[1], u.x[0])};
        }},
       {"koila::slide",
        [](U u) {

@@ -8,7 +8,7 @@ import koila
 import pytest
 import torch
 import torch.nn.functional as F
-from fitting import close, same_state
+from fitting import backward_of, both, close, pair, same_state
 from torch import nn
 
 DEVICE = os.environ.get("KOILA_TEST_DEVICE", "cpu")
@@ -94,6 +94,26 @@ def test_whole_and_at_the_floor(attend):
     # Less than one sample's scores in one layer, which the learned bias is as large as.
     if DEVICE == "cpu" and attend is not learned_bias:
         assert refusal.value.required_bytes < HEADS * LENGTH * LENGTH * 4
+
+
+@pytest.mark.parametrize("attend", [lowest_added, filled])
+def test_attention_that_is_spelled_out_is_fused(attend):
+    fitted = koila.fit(Layers(attend), "1GiB")
+    fitted(
+        torch.randn(1, LENGTH, HEADS * WIDTH), torch.ones(1, LENGTH, dtype=torch.bool)
+    ).backward()
+    assert fitted.plan.report()["unchunked_peak_bytes"] < HEADS * LENGTH * LENGTH * 4
+
+
+@pytest.mark.parametrize("hooked", range(3))
+def test_a_hook_inside_attention_changes_its_gradients(hooked):
+    def attend(q, k, v, real, bias):
+        stages = [scores := q @ k.mT, scaled := scores / 3, weights := scaled.softmax(-1)]
+        stages[hooked].register_hook(lambda gradient: gradient * 2)
+        return weights @ v
+
+    plain, fitted = pair(Layers(attend))
+    both(plain, fitted, backward_of(torch.randn(2, 20, HEADS * WIDTH), torch.ones(2, 20)))
 
 
 @pytest.mark.parametrize("family", ["Llama", "Mistral"])

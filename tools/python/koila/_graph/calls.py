@@ -170,5 +170,19 @@ def _grouped_product(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, 
     return _fake(kind)
 
 
+def _ctc_loss(log_probs: Tensor, targets: Tensor, *_: Any, **__: Any) -> Any:
+    """Its targets have been padded to the longest."""
+    time, batch, _classes = log_probs.shape
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, time, 2 * targets.shape[1] + 1)
+
+
+def _ctc_gradient(given: Tensor, log_probs: Tensor, *_: Any, **__: Any) -> Tensor:
+    return log_probs.new_empty(log_probs.shape)
+
+
 RESHAPES = (aten.view.default, aten._unsafe_view.default)
-TYPE_RULES: dict[str, Callable[..., Any]] = {"aten::_grouped_mm": _grouped_product}
+TYPE_RULES: dict[str, Callable[..., Any]] = {
+    "aten::_grouped_mm": _grouped_product,
+    "aten::_ctc_loss": _ctc_loss,
+    "aten::_ctc_loss_backward": _ctc_gradient,
+}

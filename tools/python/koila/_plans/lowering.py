@@ -10,7 +10,7 @@ from koila._graph.calls import Call, is_number, is_variable
 from koila._graph.leaves import Leaf
 from koila._graph.recording import Recording, batch_axis_of, is_weight
 from koila._graph.types import TensorType
-from koila._graph.values import Value
+from koila._graph.values import TRAINING, Value
 from koila._plans.program import Arguments, Program, Var, encode
 from koila._plans.rules import RULES
 from koila._plans.sizes import Column, Sizes, varies
@@ -69,9 +69,7 @@ class Lowering:
         self._checked: dict[Var, int] = {}
         self._taken: set[str] = set()
         self._vars: dict[Value, Any] = {}
-        p.differentiates = any(
-            n.call and n.call.name.endswith("_backward") for n in recording.nodes
-        )
+        p.differentiates = any(n.call and "_backward" in n.call.name for n in recording.nodes)
 
         ranges, modules = recording.number_ranges(), {}
         for leaf in recording.leaves:  # sizes are named after the arguments that have them
@@ -145,6 +143,7 @@ class Lowering:
         p.slot = self._recording.slots[node]
         p.source = f"/{module}/{name}#{p.slot}"
         p.dtype = next((each.dtype for each in call.results if each), None)
+        p.rank = next((len(each.shape) for each in call.results if each), 0)
         inferred: list[tuple[int, int]] = []
         arguments = self._arguments(node, call, iter(positions), inferred)
         results = self._results(name, call, arguments)
@@ -181,7 +180,7 @@ class Lowering:
         typed = self._program.op("koila::expect", self=x, size=kind.shape, dtype=kind.dtype)
         if len(self._samples) > 1:
             self._sizes.learn(typed, self._shape_columns(value))
-        return Var(typed.number, x.slot, x.op, x.arguments)
+        return Var(typed.number, x.slot, x.op, x.arguments, bool(value.flags & TRAINING))
 
     def _arguments(
         self, node: Value, call: Call, positions: Iterator[int], inferred: list[tuple[int, int]]

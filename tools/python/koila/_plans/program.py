@@ -33,6 +33,7 @@ class Var:
     slot: int
     op: str = ""  # with `arguments`, the recorded call that made it
     arguments: Arguments | None = None
+    trains: bool = False  # it is made from a tensor that requires a gradient
 
 
 class Program:
@@ -40,7 +41,9 @@ class Program:
         self.nodes: list[list[Any]] = []
         self.source, self.slot = "", 0  # of the nodes that come next
         self.dtype: torch.dtype | None = None  # stands for the default type in them
+        self.rank = 0  # of the first result of the call that they are for
         self.differentiates = False
+        self.attentions: dict[Var | None, Any] = {}  # that are spelled out, by their softmax
         self._count = 0
 
     def variable(self) -> Var:

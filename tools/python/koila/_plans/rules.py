@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from koila._plans.attention import batched_product
 from koila._plans.program import Arguments, NotPlanned, Program, Var
 
 Rule = Callable[[Program, Arguments], Any]
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {"bmm": batched_product}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -110,6 +111,12 @@ def _log_sigmoid(p: Program, a: Arguments) -> list[Var]:
     return [p.op("log_sigmoid", **a)]
 
 
+@rule("_ctc_loss")
+def _ctc_loss(p: Program, a: Arguments) -> list[Var]:
+    """As in ATen, only the backward kernel drops infinite losses."""
+    return [p.op("koila::ctc_loss", **_without(a, "zero_infinity"))]
+
+
 @rule("mkldnn_rnn_layer")
 def _lstm_layer(p: Program, a: Arguments) -> list[Var]:
     def ordered(x: Var) -> Var:
@@ -138,6 +145,9 @@ _rename("_euclidean_dist", "cdist", compute_mode=1)
 _rename("_unsafe_index", "index")
 _rename("_unsafe_index_put", "index_put")
 _rename("sgn", "sign")
+_rename("_grouped_mm", "koila::grouped_mm")
+for _name in ("scatter_reduce", "masked_scatter", "masked_scatter_backward"):
+    _rename(_name, f"koila::{_name}")
 
 
 @rule("embedding")
@@ -161,6 +171,32 @@ def _unfold(p: Program, a: Arguments) -> Var:
     rows = p.op("index_select", self=x, dim=dim, index=index)
     windows = p.op("unflatten", self=rows, dim=dim, sizes=[p.size(starts, 0), size])
     return p.op("movedim", self=windows, source=dim if dim < 0 else dim + 1, destination=-1)
+
+
+# Operators that are left to LibTorch, a few samples at a time.
+
+
+def _by_sample(name: str, tensors: str, results: int = 1, least_rank: int = 1) -> None:
+    """Samples lie along dimension 0 of `tensors`, and of results that have `least_rank`."""
+
+    def opaque(p: Program, a: Arguments) -> Any:
+        given = [key for key, each in a.items() if isinstance(each, Var) and key in operands]
+        split = [0 if key in tensors.split() else -1 for key in given] + [0] * results
+        a = a | {"function": name, "splits": [split] if p.rank >= least_rank else []}
+        return p.op("koila::opaque", **a) if results == 1 else p.ops("koila::opaque", results, **a)
+
+    schema = getattr(torch.ops.aten, name).default._schema
+    operands = [each.name for each in schema.arguments if "Tensor" in str(each.type)]
+    RULES[name] = opaque
+
+
+_by_sample("im2col", "self", least_rank=3)
+_by_sample("col2im", "self", least_rank=4)
+_by_sample("channel_shuffle", "self")
+for _rank in (2, 3):
+    _by_sample(f"max_unpool{_rank}d", "self indices")
+    _by_sample(f"fractional_max_pool{_rank}d", "self random_samples", 2, _rank + 2)
+    _by_sample(f"fractional_max_pool{_rank}d_backward", "grad_output self indices")
 
 
 # Backward kernels that are given a result of the forward call, which leads to its arguments.
@@ -272,6 +308,12 @@ def _grid_sampling(rank: int) -> Rule:
 for _rank in (2, 3):
     RULES[f"_adaptive_avg_pool{_rank}d_backward"] = _adaptive_average(_rank)
     RULES[f"grid_sampler_{_rank}d_backward"] = _grid_sampling(_rank)
+
+
+@rule("_ctc_loss_backward")
+def _ctc_loss_backward(p: Program, a: Arguments) -> Any:
+    arguments = _without(a, "grad", "neg_log_likelihood", "log_alpha")
+    return _gradients(p, _calling("koila::ctc_loss"), arguments, ["log_probs"], a["grad"])
 
 
 @rule("convolution_backward")

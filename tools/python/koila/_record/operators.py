@@ -191,7 +191,7 @@ def _index_put(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
 
 
 def _seed(device: torch.device) -> Leaf:
-    """From PyTorch's generator. A checkpoint restores that, and its second draw is the same leaf."""
+    """From PyTorch's generator. A checkpoint restores that, so it draws the same leaf again."""
     with plain_pytorch():
         if device.type == "cuda":  # a draw there would wait for the GPU
             generator = torch.cuda.default_generators[device.index]
@@ -281,6 +281,48 @@ def _attention(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
 def _attention_backward(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     """It may be marked as random, and draws what the forward call drew."""
     return pure(op, args, kwargs)
+
+
+# CTC, whose targets may lie end to end. Padded, they are split by sample like the rest.
+
+
+@rule("_ctc_loss", "_ctc_loss_backward")
+def _ctc_loss(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    a = _named(op, args, kwargs)
+    kind = read(a["log_probs"])[1]
+    names = ("targets", "input_lengths", "target_lengths")
+    given = [evaluate.elements_of(a[n]) if isinstance(a[n], Tensor) else a[n] for n in names]
+    if "out" in a or "out0" in a or kind.dtype not in (torch.float32, torch.float64):
+        raise NotRecordable
+    with plain_pytorch():
+        padded = _padded_targets(kind, a["blank"], *map(torch.as_tensor, given))
+        a |= {n: each.to(kind.device, torch.int64) for n, each in zip(names, padded, strict=True)}
+    return pure(op.overloadpacket.Tensor, tuple(a.values()), {})
+
+
+def _padded_targets(
+    kind: TensorType, blank: int, targets: Tensor, frames: Tensor, counts: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With their lengths. What is wrong is left to PyTorch, which has the message."""
+    if len(kind.shape) != 3 or 0 in kind.shape or not 0 <= blank < kind.shape[2]:
+        raise NotRecordable
+    time, batch, _ = kind.shape
+    if (
+        targets.dtype not in (torch.int32, torch.int64)
+        or any(
+            n.shape != (batch,) or n.is_floating_point() or n.min() < 0 for n in (frames, counts)
+        )
+        or frames.max() > time
+        or not (longest := int(counts.max()))
+    ):
+        raise NotRecordable
+    if targets.dim() == 2 and len(targets) == batch and targets.shape[1] >= longest:
+        return targets[:, :longest].clone(), frames.clone(), counts.clone()
+    if targets.shape != (int(counts.sum()),):
+        raise NotRecordable
+    used = torch.arange(longest, device=counts.device) < counts[:, None]
+    padded = targets.new_zeros(batch, longest).masked_scatter_(used.to(targets.device), targets)
+    return padded, frames.clone(), counts.clone()
 
 
 # BatchNorm, which writes its running statistics although its schema does not say so.
