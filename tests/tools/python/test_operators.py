@@ -3,7 +3,7 @@
 import koila
 import pytest
 import torch
-from fitting import backward_of, both, close, pair
+from fitting import backward_of, both, pair
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations
