@@ -22,7 +22,7 @@ model = nn.Sequential(
 )
 plain, fitted = copy.deepcopy(model), koila.fit(model, "2MiB")
 optimizers = {each: torch.optim.SGD(each.parameters(), lr=0.05) for each in (plain, fitted)}
-for size in (500, 500, 123):
+for size in (500, 123, 500):
     x, y = torch.randn(size, 1, 8, 8), torch.randint(10, (size,))
     losses = []
     for each, optimizer in optimizers.items():
