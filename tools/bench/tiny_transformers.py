@@ -57,7 +57,8 @@ def candidates(family: str) -> Iterator[Candidate]:
     found = [getattr(modeling_auto, table).get(family) for table in TABLES]
     names = list(dict.fromkeys(n if isinstance(n, str) else n[0] for n in found if n))
     small = COUNTS | {r"(image|img)_size": SIDE}
-    sizes = [small | _widths(*each) for each in ((WIDTH, 2), (64, 4), (256, 2))] + [small, COUNTS]
+    sizes = [small | _widths(*each) for each in ((WIDTH, 2), (64, 4), (256, 2))]
+    sizes += [small, COUNTS | _widths(WIDTH, 2), COUNTS]
     for name, rules in [(n, sizes[0]) for n in names[:2]] + [(names[0], s) for s in sizes[1:]]:
         build = functools.cache(functools.partial(_build, name, rules))
         for wanted in ("all", "image sizes", "frames", "no labels", "text", "main"):
@@ -95,7 +96,7 @@ def _shrunk(settings: dict[str, Any], rules: dict[str, int]) -> dict[str, Any]:
             value = _shrunk(value, rules)
         elif not isinstance(key, str) or isinstance(value, bool):
             pass
-        elif isinstance(value, float) and re.search("drop|jitter|mask_time_prob", key):
+        elif isinstance(value, float) and re.search("drop|jitter|noise|mask_time_prob", key):
             value = 0.0
         elif key == "initializer_range":
             value = 0.1  # or attention is uniform, and its gradients are too small to judge

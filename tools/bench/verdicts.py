@@ -59,9 +59,7 @@ def judge(candidates: Iterable[Candidate], budget: str, report: Callable[..., No
             model, inputs = candidate()
             _prepare(model)
             with nn.modules.module.register_module_forward_hook(_check_size):
-                wanted = _step(copy.deepcopy(model), inputs)
-            if not all(v.isfinite().all() for k, v in wanted.items() if "buffer " not in k):
-                raise ValueError("the loss or a gradient is not finite")
+                wanted = _reference(model, inputs)
             break
         except Exception as error:
             failures.append(_first_line(error))
@@ -73,16 +71,23 @@ def judge(candidates: Iterable[Candidate], budget: str, report: Callable[..., No
     try:
         verdict, detail = _compare(model, inputs, wanted, budget)
         report(verdict=verdict, detail=detail)
-        if verdict == "ill-conditioned":
+        if verdict in ("ill-conditioned", "random"):  # Koila may have drawn the same numbers
             model, inputs = model.double(), pytree.tree_map_only(Tensor, _doubled, inputs)
             try:
-                wanted = _step(copy.deepcopy(model), inputs)
-            except RuntimeError:  # it has float32 written into it
+                wanted = _reference(model, inputs)
+            except Exception:  # it has float32 written into it
                 return
             verdict, detail = _compare(model, inputs, wanted, budget)
             report(verdict=verdict, detail=f"in float64, {detail}")
     except Exception as error:
         report(verdict="refused", detail=_first_line(error), traceback=traceback.format_exc())
+
+
+def _reference(model: nn.Module, inputs: Any) -> Results:
+    results = _step(copy.deepcopy(model), inputs)
+    if not all(v.isfinite().all() for k, v in results.items() if not k.startswith("buffer ")):
+        raise ValueError("the loss or a gradient is not finite")
+    return results
 
 
 def _compare(model: nn.Module, inputs: Any, wanted: Results, budget: str) -> tuple[Verdict, str]:
