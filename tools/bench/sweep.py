@@ -54,7 +54,7 @@ def isolated(work: Callable[[Callable[..., None]], None], seconds: int) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(LIBRARIES))
-    parser.add_argument("--budget", default="2GiB")
+    parser.add_argument("--budget", default="3GiB")
     parser.add_argument("--seconds", type=int, default=60, help="of processor time for each case")
     parser.add_argument("--results", type=Path, default=os.devnull, help="JSON lines; resumes")
     parser.add_argument("--retry", action="store_true", help="the results that did not pass")
