@@ -24,7 +24,7 @@ class Defer(torch.autograd.Function):
         return stand_in(Real(plain, scope, True, True, plain, batch))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient, None, None
 
 

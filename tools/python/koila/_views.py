@@ -124,8 +124,8 @@ def view_of(module: Any, scope: Scope) -> Any:
     return view
 
 
-def new_view(base: type[View], module: nn.Module, scope: Scope) -> Any:
-    view: Any = object.__new__(view_class(base, type(module)))
+def new_view(base: Any, module: Any, scope: Scope) -> Any:
+    view: Any = object.__new__(view_class(base, module.__class__))
     object.__setattr__(view, "__dict__", vars(module))
     object.__setattr__(view, "_koila", (module, scope))
     return view

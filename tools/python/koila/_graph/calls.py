@@ -1,4 +1,4 @@
-"""An operator with its operands' types and its other arguments. PyTorch gives its results' types."""
+"""An operator with its operands' types and other arguments. PyTorch gives its results' types."""
 
 import logging
 import math
@@ -70,7 +70,7 @@ class Call:
         names = (each.name for each in self.op._schema.arguments)
         return {**dict(zip(names, self.args, strict=False)), **self.kwargs}
 
-    def run(self, operands: Sequence[Tensor]) -> list[Tensor | None]:
+    def run(self, operands: Sequence[Tensor]) -> list[Any]:
         """In plain PyTorch. A value has no layout, so a view of it may have to be a copy."""
         remaining = iter(operands)
         args, kwargs = self._with(lambda _: next(remaining))
@@ -136,7 +136,7 @@ def _abstract(value: Any, varies: bool, numbers: list[int | float]) -> Hashable:
         return tuple(_abstract(each, varies, numbers) for each in value)
     if varies and is_variable(value):
         numbers.append(value)
-        return type(value)
+        return type(value).__name__
     return repr(value)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -28,7 +29,7 @@ class plain_pytorch:
     __slots__ = ("_guards",)
 
     def __init__(self, python: bool = False, autograd: bool = False) -> None:
-        self._guards = (
+        self._guards: tuple[Any, ...] = (
             torch._C._InferenceMode(False),  # which also turns gradients on
             torch._C._ForceDispatchKeyGuard(_USUAL, _EXCLUDED[python, autograd]),
             torch._C.DisableTorchFunction(),

@@ -15,6 +15,8 @@ from koila._graph.values import Value
 MAX_COPIED_BYTES = 1 << 20  # of a tensor that shares its memory with NumPy or another process
 SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
+address_of = torch._C._storage_address  # type: ignore[attr-defined]
+
 
 class Leaf(Value):
     """A run of a storage, in memory order, or else a tensor that has gaps, as it is."""
@@ -125,7 +127,7 @@ class Leaf(Value):
 class Storage:
     """The leaves on one storage. It lives as long as they do."""
 
-    __slots__ = ("references", "watched", "accumulators", "__weakref__")
+    __slots__ = ("__weakref__", "accumulators", "references", "watched")
 
     def __init__(self) -> None:
         self.references: list[weakref.ref[Leaf]] = []
@@ -157,12 +159,12 @@ def restore_class(tensor: Tensor, kind: Any) -> None:
 
 def storage_of(tensor: Tensor) -> Storage | None:
     """None if no recording reads it."""
-    return _storages.get(torch._C._storage_address(tensor))
+    return _storages.get(address_of(tensor))
 
 
 def leaf_for(tensor: Tensor, view: TensorType) -> Leaf:
     """One that holds the tensor's elements. Views of one tensor share a leaf."""
-    address = torch._C._storage_address(tensor)
+    address = address_of(tensor)
     storage = _storages.get(address)
     if storage is None:
         storage = _storages[address] = Storage()
@@ -179,7 +181,7 @@ def leaf_for(tensor: Tensor, view: TensorType) -> Leaf:
 def _anchor(tensor: Tensor, view: TensorType, address: int) -> Tensor:
     """The tensor that this is a view of, unless that is far larger, as a data set is."""
     base = tensor._base
-    if base is not None and torch._C._storage_address(base) == address:
+    if base is not None and address_of(base) == address:
         whole = type_of(base)
         if (
             whole.dtype == view.dtype

@@ -17,7 +17,7 @@ class Recording:
     """Recordings with one `key` differ only in their `numbers` and in their leaves' elements."""
 
     def __init__(self, roots: Sequence[Value], gradients: int = 0, use_kept: bool = True) -> None:
-        """The first few roots may be `gradients`. Without `use_kept`, kept values are made again."""
+        """The first roots may be `gradients`. Without `use_kept`, kept values are made again."""
         self.roots, self.gradients = list(roots), gradients
         nodes, leaves, seen, stack = [], [], set(roots), list(dict.fromkeys(roots))
         while stack:

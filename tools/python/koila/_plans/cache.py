@@ -116,7 +116,7 @@ def run_planned(recording: Recording, account: Account) -> list[Tensor]:
         raise
     except Error as error:
         node = _node_named(error, recording)
-        raise Error(f"{error}{place_text(node and node.place)}") from None
+        raise Error(f"{error}{place_text(node.place if node else None)}") from None
 
 
 def run(plan: Plan, tensors: list[Tensor], numbers: Numbers, account: Account) -> list[Tensor]:

@@ -65,9 +65,9 @@ def check_leaves(recording: Recording) -> None:
             what = "a weight" if leaf.is_weight else f"the input {leaf.name}".rstrip()
             raise StaleError(
                 f"this tensor was never computed, and {what} of shape {list(leaf.layout.shape)} "
-                "that it is made from has changed since. If it was too large to keep, take what you "
-                "need from it before that, or raise the budget. If torch.autocast has cached it, "
-                "leave the optimiser's step out of that block"
+                "that it is made from has changed since. If it was too large to keep, take what "
+                "you need from it before that, or raise the budget. If torch.autocast has cached "
+                "it, leave the optimiser's step out of that block"
             )
 
 
@@ -119,7 +119,7 @@ def _replay(
     nodes: Sequence[Value], roots: Sequence[Value], known: dict[Value, Any], account: Account
 ) -> list[Any]:
     def tensor_of(value: Value) -> Any:
-        return known[value] if value in known else value.tensor
+        return known.get(value, value.tensor)
 
     def work() -> list[Any]:
         for node in nodes:
@@ -171,7 +171,7 @@ def _viewed(value: Value) -> tuple[Value, list[Value]]:
 
 
 def _run_whole_calls(recording: Recording, scopes: list[Scope]) -> None:
-    """Each one's result is kept. So is what the work up to the next one shares with its operands."""
+    """Each one's result is kept, and so is what the work up to the next one needs again."""
     readers: defaultdict[int, list[int]] = defaultdict(list)
     for node in recording.nodes:
         for each in node.inputs if not (node.call and node.call.op.is_view) else ():

@@ -47,7 +47,7 @@ class Scalar(NamedTuple):
 
 
 class Lowering:
-    """The last sample is the recording's own. Throws NotPlanned for a call that has no form here."""
+    """The last sample is the recording's own. Throws NotPlanned for a call with no form here."""
 
     def __init__(
         self, recording: Recording, samples: Sequence[Sample], names: Mapping[int, str]

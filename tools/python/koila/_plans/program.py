@@ -1,4 +1,4 @@
-"""A program of ATen's operators, as the compiler reads it: see compiler/import/torch/recording.h."""
+"""A program of ATen's operators, in the form of compiler/import/torch/recording.h."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -31,7 +31,7 @@ class Real(NamedTuple):
 class Storage:
     """The elements that a tensor shares with its views, in the order in which they lie."""
 
-    __slots__ = ("contents", "version", "tensors")
+    __slots__ = ("contents", "tensors", "version")
 
     def __init__(self, contents: Value) -> None:
         self.contents, self.version = contents, 0

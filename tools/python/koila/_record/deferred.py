@@ -36,16 +36,16 @@ def _exposing(name: str) -> Callable[..., Any]:
     return method
 
 
-def _like(plain: Tensor, tensor: Tensor) -> Tensor:
+def _like(plain: Tensor, tensor: Tensor) -> Any:
     return plain.detach().requires_grad_() if tensor.requires_grad else plain
 
 
 class Deferred(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _cell: Cell
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return koila._record.recorder.dispatch(op, types, args, kwargs or {}, False)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
@@ -74,10 +74,10 @@ class Deferred(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _like(koila._record.evaluate.elements_of(self), self).__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: Any) -> Any:
         if not self.is_leaf:
-            return Tensor.__deepcopy__(self, memo)  # type: ignore[no-any-return,no-untyped-call]
-        return _like(koila._record.evaluate.elements_of(self), self).__deepcopy__(memo)  # type: ignore[no-any-return,no-untyped-call]
+            return Tensor.__deepcopy__(self, memo)  # type: ignore[no-untyped-call]
+        return _like(koila._record.evaluate.elements_of(self), self).__deepcopy__(memo)
 
 
 def defer(value: Value, kind: TensorType) -> Tensor:

@@ -13,7 +13,7 @@ from koila._graph import leaves
 from koila._graph.keys import plain_pytorch
 from koila._graph.leaves import Leaf
 from koila._graph.recording import Recording
-from koila._graph.types import TensorType
+from koila._graph.types import TensorType, type_of
 from koila._graph.values import COSTLY, TRAINING, Value, find_call
 from koila._plans.budget import Scope, lazy_scope
 from koila._plans.compute import StaleError, check_leaves, compute
@@ -87,7 +87,7 @@ def peek(values: Sequence[Value]) -> list[Tensor]:
 
 
 def settle(training: bool, each: float = AT_STEP_END, since: int | None = None) -> None:
-    """Computes what Python refers to, as far as it fits. What is newer than `since` stays deferred."""
+    """Computes what Python refers to, if it fits. What is newer than `since` stays deferred."""
     held, _ = living()
     chosen = [tensor for tensor in unrun(held) if training or not is_training(tensor)]
     wanted = [tensor for tensor in chosen if cell_of(tensor).wanted]
@@ -292,7 +292,7 @@ def _attach(target: Target, tensor: Tensor, joins: bool) -> None:
     value.tensor = None  # it is the user's now, who may write it
     if not value.inputs or not value.flags & TRAINING:
         # What is still to be computed from it reads it as it would any tensor of the user's.
-        leaf = leaves.leaf_for(tensor, leaves.type_of(tensor))
+        leaf = leaves.leaf_for(tensor, type_of(tensor))
         leaf.scope, leaf.batch_axis = value.scope, 0 if value.type.shape else None
         value.call, value.inputs = find_call(aten.clone.default, (leaf,), {})
         value.__class__, value.flags = Value, value.flags & TRAINING
@@ -303,7 +303,7 @@ def _attach(target: Target, tensor: Tensor, joins: bool) -> None:
 
 
 def _keeping(values: Sequence[Value]) -> list[Tensor]:
-    """Also keeps what the code may go on from, so that a question in every layer is not quadratic."""
+    """Also keeps what the code goes on from, or a question in every layer would be quadratic."""
     scope, recording = _scope_of(values), Recording(values)
     held, saved = living()
     held += [tensor for tensor in saved if cell_of(tensor).task == current_task() != -1]

@@ -8,12 +8,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
+from koila import _core
+from koila._errors import place_text
 from koila._graph.calls import is_dense_tensor
 from koila._graph.keys import plain_pytorch
 from koila._graph.leaves import storage_of
 from koila._graph.types import type_of
 from koila._graph.values import users_place
-from koila._errors import place_text
 from koila._plans.cache import Account
 from koila._plans.compute import run_counted
 from koila._record import evaluate
@@ -22,7 +23,6 @@ from koila._record.deferred import Deferred, stand_in
 from koila._record.operands import is_unrun, plain_of, scope_among, value_of
 from koila._record.state import state
 from koila._record.watch import watch
-from koila import _core
 
 Arguments = Sequence[Any]
 Keywords = Mapping[str, Any]

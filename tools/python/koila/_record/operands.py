@@ -10,7 +10,7 @@ from torch import Tensor
 import koila  # for the modules above this one, which run what is recorded
 from koila._graph.calls import is_dense_tensor
 from koila._graph.keys import plain_pytorch
-from koila._graph.leaves import Leaf, leaf_for, storage_of
+from koila._graph.leaves import Leaf, address_of, leaf_for, storage_of
 from koila._graph.types import TensorType, type_of
 from koila._graph.values import TRAINING, Value, converted, full
 from koila._record.deferred import Deferred
@@ -148,9 +148,7 @@ def _leaf_of(tensor: Tensor) -> tuple[Leaf | None, TensorType]:
         state.log.weights.append(weakref.ref(leaf))
     elif leaf.live is None:
         for alias in (tensor, tensor._base):
-            if alias is not None and torch._C._storage_address(alias) == torch._C._storage_address(
-                plain
-            ):
+            if alias is not None and address_of(alias) == address_of(plain):
                 watch(alias, leaf.storage)
     if state.depth:  # until it ends, every write goes through the recording
         state.log.unwatched.append(weakref.ref(leaf))

@@ -49,9 +49,9 @@ def dispatch(op: OpOverload, types: Any, args: Arguments, kwargs: Keywords, in_m
             return NotImplemented  # it spells the call out first
     rule = _rules.get(id(op)) or _rules.setdefault(id(op), _rule_for(op))
     task = current_task()
-    if (not in_mode or state.paused is not None) and not is_recording() and rule is not view:
-        if not any(map(_joins, tensors_in((*args, *kwargs.values())))):
-            return (_decomposed if rule is _decomposed else _plainly)(op, args, kwargs)
+    is_plain = (not in_mode or state.paused is not None) and not is_recording() and rule is not view
+    if is_plain and not any(map(_joins, tensors_in((*args, *kwargs.values())))):
+        return (_decomposed if rule is _decomposed else _plainly)(op, args, kwargs)
     if task != -1 and task != state.task:
         backward.begin(tensors_in(args))
     state.flags = 0 if task == -1 else TRAINING
@@ -122,8 +122,8 @@ def _rule_for(op: OpOverload) -> Rule:
     name = op._schema.name
     if rule := RULES.get(op) or RULES.get(name):
         return rule
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not torch._C._dispatch_has_kernel(op.name()) or name.startswith(("c10d", "profiler::")):
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op._name)
+    if not torch._C._dispatch_has_kernel(op._name) or name.startswith(("c10d", "profiler::")):
         return _plainly
     if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
         return _decomposed

@@ -24,7 +24,7 @@ from koila._record.recorder import dispatch
 from koila._record.state import state
 
 
-class RecordingMode(TorchDispatchMode):
+class RecordingMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Call turns it off once, where this would for each operator
@@ -55,7 +55,7 @@ class Uncompiled:
 _uncompiled = Uncompiled()
 
 
-class ProductMode(TorchDispatchMode):
+class ProductMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """For a method that is given no tensor. It may be loading or resizing weights, which must stay
     plain, so recording begins only where it applies a weight to something else."""
 
@@ -116,7 +116,7 @@ class Call:
         writes.secure(self._scope)
 
     def _end(self, scope: Scope) -> None:
-        """Unless a backward pass may follow, the results are computed now, if they are not large."""
+        """Unless a backward pass may follow, results that are not large are computed now."""
         results = [tensor for tensor in unrun(living()[0]) if cell_of(tensor).order > self._start]
         if results:
             scope.unrun = [cell_of(tensor).read() for tensor in results]

@@ -53,9 +53,9 @@ class Watched:
                         with koila._record.scopes.Call(None):
                             return function(*args, **kwargs)
             result = function(*args, **kwargs)
-            if type(result) is Tensor and not state.depth and name in ALIASES:
-                if (storage := storage_of(result)) is not None and storage.watched:
-                    watch(result, storage)
+            aliases = type(result) is Tensor and not state.depth and name in ALIASES
+            if aliases and (storage := storage_of(result)) is not None and storage.watched:
+                watch(result, storage)
             return result
         finally:
             for tensor in watched.values():
@@ -95,7 +95,7 @@ def watch(tensor: Tensor, storage: Storage) -> None:
 def route_operators(storage: Storage, on: bool) -> None:
     """With `on`, every operator on its watched tensors reaches `Watched.__torch_dispatch__`."""
     for tensor, kind in storage.watched.values():
-        if isinstance(tensor, Watched) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+        if isinstance(tensor, Watched) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__:
             koila._core.attach(tensor, tensor, not on)
 
 

@@ -3,10 +3,10 @@
 It may only wait while Koila would notice every read of that memory.
 """
 
-import itertools
-
 import torch
+from torch import Tensor, nn
 
+from koila._graph.calls import is_dense_tensor
 from koila._graph.leaves import Leaf, storage_of
 from koila._plans.budget import Scope
 from koila._record import evaluate
@@ -20,19 +20,9 @@ def secure(scope: Scope | None) -> None:
         exposed = [leaf for leaf in state.log.writes if _has_unknown_alias(leaf)]
         if exposed and scope is not None:  # a write through `.data` does not lead to its buffer
             storages = {leaf.storage for leaf in exposed}
-            for module in scope.module.modules():
-                attributes = (
-                    vars(module).values(),
-                    module._buffers.values(),
-                    module._parameters.values(),
-                )
-                for tensor in itertools.chain(*attributes):
-                    if (
-                        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-                        and tensor.layout is torch.strided
-                    ):
-                        if (storage := storage_of(tensor)) is not None and storage in storages:
-                            watch(tensor, storage)
+            for tensor in _tensors_of(scope.module):
+                if (storage := storage_of(tensor)) is not None and storage in storages:
+                    watch(tensor, storage)
         exposed = [leaf for leaf in exposed if _has_unknown_alias(leaf)]
     if exposed:
         evaluate.commit(exposed[0])
@@ -44,6 +34,14 @@ def intercept(on: bool) -> None:
     for leaf in state.log.writes:
         if leaf.storage is not None:
             route_operators(leaf.storage, on)
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    attributes = (each for part in module.modules() for each in vars(part).values())
+    every = (*module.parameters(), *module.buffers(), *attributes)
+    return [
+        each for each in every if type(each) in (Tensor, nn.Parameter) and is_dense_tensor(each)
+    ]
 
 
 def _has_unknown_alias(leaf: Leaf) -> bool:
