@@ -9,21 +9,24 @@ import random
 import koila
 import pytest
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 SAMPLES = 3  # of each operator
 # Their results are random, uninitialised or not unique, or they read beyond their operand.
 UNSPECIFIED = """empty rand normal uniform bernoulli exponential dropout rrelu multinomial cauchy
 geometric attention fractional_max resize lowrank as_strided jiterator sort topk""".split()  # noqa: SIM905
+SHARDS = 8
 
-OPERATORS = [
-    op
-    for op in op_db
-    if torch.float32 in op.supported_dtypes("cpu") and not any(w in op.name for w in UNSPECIFIED)
-]
-if not os.environ.get("KOILA_ALL_OPERATORS"):
-    OPERATORS = random.Random(0).sample(OPERATORS, 40)
+
+@pytest.fixture(scope="module")
+def operators():
+    # The import takes seconds, and freezes the flags of torch.backends, which other tests set.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    specified = [op for op in op_db if not any(word in op.name for word in UNSPECIFIED)]
+    found = [op for op in specified if torch.float32 in op.supported_dtypes("cpu")]
+    return found if os.environ.get("KOILA_ALL_OPERATORS") else random.Random(0).sample(found, 40)
 
 
 def copied(tensor):
@@ -44,9 +47,7 @@ def results_of(function, sample, wrap):
     return made, [x.grad for x in tree_leaves(given) if torch.is_tensor(x)]
 
 
-@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.formatted_name)
-@pytest.mark.filterwarnings("ignore")
-def test_an_operator_is_pytorchs(op):
+def check(op):
     samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=op.supports_autograd))
     chosen = random.Random(0).sample(samples, min(SAMPLES, len(samples)))
     cases = [(op.op, sample) for sample in chosen]
@@ -57,4 +58,13 @@ def test_an_operator_is_pytorchs(op):
         except RuntimeError:
             continue
         actual = results_of(function, sample, lambda call: koila.fit(call, "1GiB"))
-        torch.testing.assert_close(actual, wanted, rtol=1e-3, atol=1e-3, equal_nan=True)
+        torch.testing.assert_close(
+            actual, wanted, rtol=1e-3, atol=1e-3, equal_nan=True, msg=lambda m: f"{op.name}: {m}"
+        )
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.filterwarnings("ignore")
+def test_operators_are_pytorchs(operators, shard):
+    for op in operators[shard::SHARDS]:
+        check(op)
