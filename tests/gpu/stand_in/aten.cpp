@@ -68,6 +68,10 @@ void run_on_cpu(const c10::OperatorHandle& function, torch::jit::Stack* stack) {
     stack->push_back(arguments[0]);
     return;
   }
+  if (schema.name() == "aten::_use_cudnn_ctc_loss") {  // the CPU has only ATen's own CTC
+    stack->emplace_back(false);
+    return;
+  }
   std::vector<IValue> host;
   std::vector<std::pair<at::Tensor, at::Tensor>> sized_later;
   bool copies_to_host = false;
