@@ -68,7 +68,9 @@ void run_on_cpu(const c10::OperatorHandle& function, torch::jit::Stack* stack) {
     stack->push_back(arguments[0]);
     return;
   }
-  if (schema.name() == "aten::_use_cudnn_ctc_loss") {  // the CPU has only ATen's own CTC
+  // The CPU has only ATen's own CTC.
+  if (schema.name() == "aten::_use_cudnn_ctc_loss" ||
+      schema.name() == "aten::_use_miopen_ctc_loss") {
     stack->emplace_back(false);
     return;
   }
