@@ -132,7 +132,6 @@ def _compile(recording: Recording, account: Account, family: Family) -> Plan:
         return Plan(recording, samples, account.scopes, account.held_bytes, account.prepaid_bytes)
 
     family.observe(recording)
-    plan = None
     try:
         plan = compiled(family.samples) if len(family.samples) > 1 else None
     except (Error, NotPlanned):  # some operators take only fixed sizes

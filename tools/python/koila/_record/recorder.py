@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 
 import koila  # for the modules above this one
 from koila import _core
+from koila._graph.calls import Call
 from koila._graph.strides import read_view
 from koila._graph.types import TensorType, type_of
 from koila._graph.values import COSTLY, TRAINING, Value, apply, find_call, full, items_of
@@ -47,7 +48,7 @@ def dispatch(op: OpOverload, types: Any, args: Arguments, kwargs: Keywords, in_m
     for kind in types:
         if kind is not Deferred and is_foreign(kind):
             return NotImplemented  # it spells the call out first
-    rule = _rules.get(id(op)) or _rules.setdefault(id(op), _rule_for(op))
+    rule = _rule_of(op)
     task = current_task()
     is_plain = (not in_mode or state.paused is not None) and not is_recording() and rule is not view
     if is_plain and not any(map(_joins, tensors_in((*args, *kwargs.values())))):
@@ -64,16 +65,12 @@ def dispatch(op: OpOverload, types: Any, args: Arguments, kwargs: Keywords, in_m
 
 def record(op: OpOverload, *args: Any, **kwargs: Any) -> Value:
     """A call with one result, on tensors or values."""
-    call, inputs = find_call(op, args, kwargs, read)
-    if call.failure is not None:
-        raise NotRecordable
+    call, inputs = _recordable(op, args, kwargs)
     return apply(call, inputs, state.scope, state.flags)
 
 
 def pure(op: OpOverload, args: Arguments, kwargs: Keywords, seed: Value | None = None) -> Any:
-    call, inputs = find_call(op, args, kwargs, read, seed is not None)
-    if call.failure is not None:
-        raise NotRecordable
+    call, inputs = _recordable(op, args, kwargs, seed is not None)
     value = apply(call, inputs if seed is None else [*inputs, seed], state.scope, state.flags)
     if call.single:
         kind = value.type
@@ -118,6 +115,19 @@ def _plainly(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     return run_now(op, args, kwargs, joins=False)
 
 
+def _recordable(
+    op: OpOverload, args: Arguments, kwargs: Keywords, seeded: bool = False
+) -> tuple[Call, list[Value]]:
+    call, inputs = find_call(op, args, kwargs, read, seeded)
+    if call.failure is not None:
+        raise NotRecordable
+    return call, inputs
+
+
+def _rule_of(op: OpOverload) -> Rule:
+    return _rules.get(id(op)) or _rules.setdefault(id(op), _rule_for(op))
+
+
 def _rule_for(op: OpOverload) -> Rule:
     name = op._schema.name
     if rule := RULES.get(op) or RULES.get(name):
@@ -152,9 +162,7 @@ def view(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         return plain_view(op, args, kwargs)
     if op is aten.detach.default or op is aten.alias.default:
         return _alias(source, cell.read(), cell.type)
-    call, inputs = find_call(op, args, kwargs, read)
-    if call.failure is not None:
-        raise NotRecordable
+    call, inputs = _recordable(op, args, kwargs)
     if not call.single:
         items = items_of(apply(call, inputs, state.scope, state.flags))
         return [_alias(source, item, item.type) for item in items if item]
@@ -256,7 +264,7 @@ def _write(form: OpOverload | None, op: OpOverload, args: Arguments, kwargs: Key
     if form is None or len(targets) != 1 or not must_wait(args, kwargs, target := targets[0]):
         raise NotRecordable
     outs = [each.name for each in op._schema.arguments if each.is_out]
-    rule = _rules.get(id(form)) or _rules.setdefault(id(form), _rule_for(form))
+    rule = _rule_of(form)
     result = rule(form, args, {name: each for name, each in kwargs.items() if name not in outs})
     value, kind = read(result)
     with torch._C.DisableTorchFunction():
