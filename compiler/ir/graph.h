@@ -19,6 +19,7 @@ namespace koila {
 
 struct Operator;
 struct Graph;
+struct ControlFlow;
 
 struct Type {
   DType dtype = DType::f32;
@@ -105,6 +106,8 @@ struct Graph {
   std::map<std::string, std::int64_t> hints;  // one for every symbol
   std::vector<Guard> guards;
   std::vector<std::string> notes;  // repairs and warnings, for the user
+  /// Null unless sizes or branches depend on the data. See control_flow.h.
+  std::shared_ptr<const ControlFlow> control;
 
   [[nodiscard]] const Type& type(ValueId id) const { return types[index(id)]; }
   ValueId add_value(Type type);

@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "runtime/cost/simulate.h"
+#include "runtime/plan/role.h"
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/fail.h"
 #include "runtime/support/printable.h"
@@ -28,7 +29,7 @@ std::string describe_peak(const Setting& setting, const Choice& choice) {
       } else {
         others += held.bytes;
       }
-    } else if (role == Role::input || role == Role::input_gradient || role == Role::seed) {
+    } else if ((is_given(role) && !is_weight(role)) || role == Role::input_gradient) {
       inputs += held.bytes;
     } else if (role == Role::output || role == Role::output_gradient || role == Role::loss) {
       outputs += held.bytes;

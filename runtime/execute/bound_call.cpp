@@ -13,6 +13,7 @@
 #include "runtime/execute/frame.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/purity.h"
+#include "runtime/plan/role.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -169,8 +170,7 @@ void check_writable(const Program& program, const Schedule& schedule,
                     const std::vector<View>& views) {
   for (const View& view : views) {
     const Buffer& buffer = buffer_of(program, schedule, view.buffer);
-    if (is_weight(buffer.role) || buffer.role == Role::input || buffer.role == Role::seed ||
-        buffer.role == Role::output_gradient) {
+    if (is_given(buffer.role) || buffer.role == Role::output_gradient) {
       fail("it writes to '", buffer.name, "', which a step may only read");
     }
   }

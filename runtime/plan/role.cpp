@@ -8,9 +8,9 @@
 namespace koila {
 namespace {
 
-constexpr std::array<std::string_view, 12> kNames{
-    "input",    "parameter",      "state",  "constant",        "seed",     "loss", "output",
-    "gradient", "input_gradient", "update", "output_gradient", "temporary"};
+constexpr std::array<std::string_view, 13> kNames{
+    "input",  "parameter", "state",          "constant", "carried",         "seed",     "loss",
+    "output", "gradient",  "input_gradient", "update",   "output_gradient", "temporary"};
 
 }  // namespace
 

@@ -32,6 +32,7 @@ const char* kind_of(Role role) {
     case Role::output_gradient:
       return "gradients";
     case Role::input:
+    case Role::carried:
     case Role::seed:
       return "inputs";
     case Role::loss:
