@@ -62,6 +62,8 @@ enum class Builtin : std::uint8_t {
   pause,
   // Patterns are made of these, and of opcodes.
   arange,
+  attention,
+  attention_grad,
   cat,
   custom_gradient,
   expand,
@@ -70,6 +72,7 @@ enum class Builtin : std::uint8_t {
   narrow,
   opaque,
   permute,
+  put,
   reshape,
   scatter_add,
   softmax,

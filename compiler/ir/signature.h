@@ -125,6 +125,9 @@ class Lowering : public Signature {
   virtual View operand(std::size_t i) = 0;
   /// An operand that is dense in this order, which may take a copy.
   virtual View operand(std::size_t i, const Order& order) = 0;
+  /// True if the last node of this operator had the same operand, and no sweep or pause lies
+  /// between the two. A kernel that reads it on the host then need not wait for it again.
+  [[nodiscard]] virtual bool repeats(std::size_t i) const = 0;
   /// The order that a result's readers would like, if they care.
   virtual std::optional<Order> preferred(std::size_t i) = 0;
   virtual Destination result(std::size_t i, const Order& order, Accepts accepts) = 0;

@@ -195,6 +195,7 @@ void define_attention(OperatorTable& table) {
                      },
                  .merges_wide = true,
                  .lower = lower_forward,
+                 .builtin = Builtin::attention,
                  .samples = forward_samples()});
   define(table, {.name = "koila::attention_grad",
                  .types = backward_types,
@@ -203,7 +204,8 @@ void define_attention(OperatorTable& table) {
                  .flops = backward_flops,
                  .combiner = Sink::sum,
                  .lower = lower_backward,
-                 .joins = true});
+                 .joins = true,
+                 .builtin = Builtin::attention_grad});
   define_merger(table, "koila::merge_attention", lower_attention_merger);
 }
 

@@ -155,6 +155,7 @@ void define_taps(OperatorTable& table) {
           .combiner = Sink::sum,
           .tile = put_tile,
           .lower = [](Lowering& l) { lower_taps(l, true); },
+          .builtin = Builtin::put,
           .samples = {{{f32({5, 4}), i64({5, 1})}, {{"dim", Size(0)}, {"shape", Shape{3, 4}}}}}});
 }
 

@@ -18,6 +18,14 @@ class NodeLowering final : public Lowering {
   View operand(std::size_t i, const Order& order) override {
     return values_.dense(node().operands[i], order);
   }
+  [[nodiscard]] bool repeats(std::size_t i) const override {
+    const std::vector<Node>& nodes = values_.graph().nodes;
+    for (std::size_t n = values_.position(node().results[0]); n-- > 0;) {
+      if (nodes[n].op == node().op) return nodes[n].operands[i] == node().operands[i];
+      if (nodes[n].op->is(Builtin::sweep) || nodes[n].op->is(Builtin::pause)) break;
+    }
+    return false;
+  }
   std::optional<Order> preferred(std::size_t i) override {
     return values_.preferred(node().results[i]);
   }

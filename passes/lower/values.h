@@ -33,6 +33,8 @@ class Values {
     return readers_[index(id)];
   }
   [[nodiscard]] std::size_t reader_count(ValueId id) const { return readers_[index(id)].size(); }
+  /// Of the node that makes it.
+  [[nodiscard]] std::size_t position(ValueId id) const { return producers_[index(id)].value(); }
   [[nodiscard]] std::optional<Scalar> literal(ValueId id) const;
   /// True for a store whose work its value's kernel has done.
   [[nodiscard]] bool is_done(const Node& store) const { return done_.contains(&store); }
