@@ -23,7 +23,7 @@ enum class Role : std::uint8_t {
   parameter,  // from the weights file; it trains if a gradient has its name
   state,      // from the weights file; running statistics
   constant,   // from the weights file
-  carried,    // by an earlier Part, as its output of that name
+  carried,    // by an earlier part, as its output of that name
   seed,       // by the runtime: i64[2], the seed and the number of the step
   // Made by a step. The runtime allocates these, and the program writes every element.
   loss,
@@ -121,18 +121,18 @@ struct Guard {
   std::string source;
 };
 
-struct Part;
+struct ProgramPart;
 
 struct Program {
   std::vector<Buffer> buffers;  // all but the temporaries
   std::vector<Guard> guards;
   std::vector<Schedule> schedules;  // from the fastest to the floor
-  std::vector<Part> parts;          // they run before it, starting with the first: see parts.h
+  std::vector<ProgramPart> parts;   // they run before it, starting with the first: see parts.h
 };
 
 /// A forward program that computes what later ones must know before they can choose their chunks.
 /// It names the part to run after it. The number of parts stands for the program that has them.
-struct Part {
+struct ProgramPart {
   Program program;
   std::size_t next = 0;
   std::optional<std::size_t> otherwise;  // in the place of `next`, if its condition is 0
