@@ -59,6 +59,20 @@ Size free_bytes(const OpaqueCall& call) {
   return total;
 }
 
+/// Trials change each symbol by itself, and a kernel need not survive operands that disagree.
+void tie_splits(Builder& builder, const std::vector<Expr>& operands,
+                const std::vector<Ints>& splits) {
+  for (const Ints& split : splits) {
+    std::optional<Size> extent;
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      if (split.at(i) < 0) continue;
+      const Size size = operands[i].size(static_cast<int>(split[i]));
+      if (extent) builder.require_equal(size, *extent);
+      extent = size;
+    }
+  }
+}
+
 /// 0 unless every operand that has the split has it at one constant size.
 std::int64_t constant_extent(const std::vector<Shape>& shapes, const Ints& split) {
   std::set<std::int64_t> extents;
@@ -132,7 +146,7 @@ std::vector<Trial> trials_of(Builder& builder, const OpaqueCall& call, bool whol
   std::vector<Trial> trials{first};
   Bindings doubled = first.sizes;
   for (const Symbol symbol : symbols) {
-    const std::int64_t base = *first.sizes.find(symbol);
+    const std::int64_t base = std::max<std::int64_t>(*first.sizes.find(symbol), 1);
     const std::size_t before = trials.size();
     for (const std::int64_t value : std::set{base + 1, 2 * base, 3 * base}) {
       Bindings sizes = first.sizes;
@@ -296,6 +310,7 @@ OpaqueResults opaque(Builder& builder, OpaqueCall call, std::vector<Ints> splits
   const std::vector<Expr> operands = operands_of(call);
   for (const Expr x : operands) call.shapes.push_back(x.shape());
   if (call.pointwise) splits = pointwise_splits(builder, operands);
+  tie_splits(builder, operands, splits);
   const auto larger = shrink(call, splits, hints_of(builder.graph()));
   std::vector<Trial> trials = trials_of(builder, call, splits.empty() && !call.pointwise);
   const Probe first = trials[0].found;
