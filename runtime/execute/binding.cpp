@@ -59,11 +59,14 @@ std::vector<Dimension> dimensions_of(const Program& program, const Shapes& shape
   return dimensions;
 }
 
+bool may_be_empty(Symbol symbol) { return symbol.name().ends_with('?'); }
+
 class Binder {
  public:
   Binder(const std::vector<Dimension>& dimensions, Bindings known) : bindings_(std::move(known)) {
     for (const Dimension& dimension : dimensions) {
-      if (dimension.given() < 1 && !unknowns(dimension.wanted()).empty()) {
+      if (dimension.given() < 1 && !unknowns(dimension.wanted()).empty() &&
+          !std::ranges::any_of(dimension.wanted().symbols(), may_be_empty)) {
         fail(dimension.subject(), ", which is empty: ", dimension.wanted(), " must be at least 1");
       }
     }
@@ -116,12 +119,13 @@ class Binder {
     const auto at = [&](std::int64_t value) {
       return dimension.wanted().substitute(symbol, value).evaluate(bindings_);
     };
-    const std::int64_t first = at(1);
-    const std::int64_t slope = at(2) - first;
+    const std::int64_t least = may_be_empty(symbol) ? 0 : 1;
+    const std::int64_t first = at(least);
+    const std::int64_t slope = at(least + 1) - first;
     if (first < 0 || slope <= 0 || dimension.given() < first) {
       return false;
     }
-    bindings_.set(symbol, 1 + ((dimension.given() - first) / slope));
+    bindings_.set(symbol, least + ((dimension.given() - first) / slope));
     origins_.emplace(symbol, dimension);
     return true;
   }

@@ -100,6 +100,7 @@ class SizeParser {
       ++length;
     }
     if (length == 0) reject();
+    if (rest_.substr(length).starts_with('?')) ++length;
     const std::string_view name = rest_.substr(0, length);
     rest_.remove_prefix(length);
     return name;

@@ -5,6 +5,7 @@
 
 #include "compiler/import/context/baked_batch.h"
 #include "compiler/import/context/intent.h"
+#include "compiler/ir/operator.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -142,13 +143,34 @@ void add_input(Interface& interface, const DeclaredInput& declared, const Import
   interface.inputs.push_back(std::move(input));
 }
 
+void replace_size(Interface& interface, Symbol symbol, const Size& value) {
+  for (Unknown& unknown : interface.unknowns)
+    unknown.value = unknown.value.substitute(symbol, value);
+  for (Input& input : interface.inputs) {
+    for (Size& size : input.type.shape) size = size.substitute(symbol, value);
+  }
+}
+
+/// Lets a size be 0, if the file does and if it is not the batch. Its name says so from then on.
+bool allow_empty(Interface& interface, Unknown& unknown) {
+  const Symbol symbol(unknown.name);
+  const Input& first = interface.inputs.front();
+  if (unknown.least != 0 || unknown.name.ends_with('?') || is_batch_name(unknown.name) ||
+      (first.batch_axis && first.type.shape[*first.batch_axis] == symbol)) {
+    return false;
+  }
+  unknown.name += '?';
+  replace_size(interface, symbol, Symbol(unknown.name));
+  return true;
+}
+
 Interface interface_of(const std::vector<DeclaredInput>& inputs, const ImportOptions& options) {
   Interface interface;
   for (const DeclaredInput& input : inputs) add_input(interface, input, options);
   for (const auto& [name, size] : options.dims) {
     auto found = std::ranges::find(interface.unknowns, name, &Unknown::spelling);
     if (found == interface.unknowns.end()) {
-      found = std::ranges::find(interface.unknowns, name, &Unknown::name);
+      found = std::ranges::find(interface.unknowns, name.substr(0, name.find('?')), &Unknown::name);
     }
     if (found == interface.unknowns.end()) {
       fail("--dim: the model has no size called '", name,
@@ -156,7 +178,8 @@ Interface interface_of(const std::vector<DeclaredInput>& inputs, const ImportOpt
     }
     found->given = size;
   }
-  for (const Unknown& unknown : interface.unknowns) {
+  for (Unknown& unknown : interface.unknowns) {
+    if (unknown.given == 0 && allow_empty(interface, unknown)) continue;
     if (unknown.given.value_or(1) < 1) fail("the size ", unknown.spelling, " must be at least 1");
   }
   return interface;
@@ -188,13 +211,9 @@ void substitute(Interface& interface, Symbol symbol, Size value, const std::stri
     Unknown& kept = *find(*value.symbol());
     if (!kept.given) kept.given = find(symbol)->given;
   }
-  if (value.constant().value_or(1) < 1)
+  if (value.constant().value_or(1) < (symbol.name().ends_with('?') ? 0 : 1))
     fail("the node ", source, " needs ", symbol.name(), " to be ", value);
-  for (Unknown& unknown : interface.unknowns)
-    unknown.value = unknown.value.substitute(symbol, value);
-  for (Input& input : interface.inputs) {
-    for (Size& size : input.type.shape) size = size.substitute(symbol, value);
-  }
+  replace_size(interface, symbol, value);
 }
 
 /// What the user gave for a size that turned out not to be free must agree with what it is.
@@ -234,6 +253,32 @@ bool merge_twins(Interface& interface, Builder& builder, const Size& left, const
     }
   }
   return false;
+}
+
+/// An input that the model appends to is a cache, which starts out empty.
+bool allow_empty_caches(Interface& interface, ImportContext& context) {
+  const auto is_input = [&](ValueId id) {
+    for (const Node* node = context.producer(id); node != nullptr; node = context.producer(id)) {
+      if (!node->op->view && !node->op->is(Builtin::cast)) return false;
+      id = node->operands[0];
+    }
+    return context.leaf_of(context[id])->role == Role::input;
+  };
+  const auto is_literal = [&](ValueId id) {
+    const Node* node = context.producer(id);
+    return node != nullptr && node->op->is(Builtin::full);
+  };
+  bool changed = false;
+  for (const Node& node : context.graph().nodes) {
+    if (!node.op->is(Builtin::cat) || !is_input(node.operands[0]) ||
+        is_literal(node.operands.back()))
+      continue;
+    const Size length = context[node.operands[0]].size(Signature(context.graph(), node).dim());
+    for (Unknown& unknown : interface.unknowns) {
+      if (is_live(unknown) && unknown.value == length) changed |= allow_empty(interface, unknown);
+    }
+  }
+  return changed;
 }
 
 /// A trace that does not work at the usual batch size may still work at its own.
@@ -288,7 +333,7 @@ void note_sizes(const Interface& interface, Builder& builder) {
 }
 
 Graph settle(Interface interface, const ImportOptions& options, const Translate& translate) {
-  while (true) {  // each round removes a symbol, or gives one its size
+  while (true) {  // each round removes a symbol, gives one its size, or lets one be 0
     Graph graph;
     graph.hints = hints_for(interface);
     ImportContext context(graph, options);
@@ -318,7 +363,7 @@ Graph settle(Interface interface, const ImportOptions& options, const Translate&
       return guard.equal && merge_twins(interface, context, guard.left, guard.right);
     };
     if (std::ranges::any_of(graph.guards, merges)) continue;
-    if (hold_traced_batch(interface, context)) continue;
+    if (hold_traced_batch(interface, context) || allow_empty_caches(interface, context)) continue;
     if (const auto exported = interface.exported_batch) {
       if (const auto reason = find_baked_batch(context, Symbol(kBatch), *exported)) fail(*reason);
     }

@@ -69,7 +69,7 @@ void check_ranges(const Graph& graph, const std::vector<DimRange>& ranges) {
     Bindings sizes = hints_of(graph);
     for (std::int64_t value = least; value < most; ++value) {
       if (value == least + kTried) value = std::max(value, most - kTried);
-      sizes.set(Symbol(name), value);
+      sizes.set(Symbol(graph.hints.contains(name) ? name : name + '?'), value);
       for (const Guard& guard : graph.guards) {
         const std::int64_t slack = (guard.right - guard.left).evaluate(sizes);
         if (guard.equal ? slack == 0 : slack >= 0) continue;

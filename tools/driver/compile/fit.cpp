@@ -78,6 +78,7 @@ std::string describe(const std::string& dim, const LargestSize& largest) {
 void find_fit(FitOptions options) {
   read_plan_options(options.compile);  // for its usage errors, since the budget is replaced below
   Plan whole = plan_at(options, 0, true);
+  if (whole.hints.contains(options.dim + '?')) options.dim += '?';  // it may be 0
   check_dim(whole, options.dim);
   const Budget budget = budget_on(whole.device, options.compile.budget);
   if (budget.relative && options.compile.optimizer.empty() && !options.compile.inference) {
