@@ -201,6 +201,10 @@ Expr pad_border(Expr x, int dim, Size before, Size after, Border border, double 
   return take(x, dim, pointwise("minimum", {phase, scalar_like(phase, period) - phase}), nearby);
 }
 
+Expr crop_or_pad(Expr x, int dim, const Size& length) {
+  return pad_border(x, dim, 0, length - x.size(dim), Border::constant, 0);
+}
+
 Expr triangle(Expr x, const Size& diagonal, bool upper) {
   const Expr edge = with_size("add", positions(x, -2), diagonal);
   const Expr column = positions(x, -1);

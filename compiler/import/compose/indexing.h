@@ -41,6 +41,8 @@ enum class Border : std::uint8_t { constant, reflect, edge, wrap };
 
 /// A negative amount crops. `value` is for a constant border.
 Expr pad_border(Expr x, int dim, Size before, Size after, Border border, double value);
+/// Drops the end of `dim`, or adds zeros there.
+Expr crop_or_pad(Expr x, int dim, const Size& length);
 /// Keeps the upper or lower triangle of the last two dimensions.
 Expr triangle(Expr x, const Size& diagonal, bool upper);
 /// The elements whose position in `second` is that in `first` plus `offset`. They take the place of

@@ -5,6 +5,7 @@
 
 #include "compiler/import/compose/indexing.h"
 #include "compiler/import/compose/opaque.h"
+#include "runtime/support/fail.h"
 
 namespace koila {
 namespace {
@@ -20,6 +21,12 @@ Expr affine(Expr x, Expr weight, std::optional<Expr> bias) {
   return bias ? y + *bias : y;
 }
 
+Expr gate_inputs(Expr x, const Recurrence& layer, bool is_state) {
+  const std::optional<Expr> bias = is_state ? layer.state_bias : layer.input_bias;
+  if (!layer.product) return affine(x, is_state ? layer.state_weight : layer.input_weight, bias);
+  return bias ? layer.product(x, is_state) + *bias : layer.product(x, is_state);
+}
+
 std::vector<Expr> gates_of(Expr packed, const Dims& order, int dim = -1) {
   const std::vector<Expr> parts =
       split(packed, dim, Shape(order.size(), floor_div(packed.size(dim), std::ssize(order))));
@@ -30,7 +37,7 @@ std::vector<Expr> gates_of(Expr packed, const Dims& order, int dim = -1) {
 
 RecurrentState lstm_step(Expr input, const Recurrence& layer, const RecurrentState& state) {
   const std::vector<Expr> gates =
-      gates_of(input + affine(state.hidden, layer.state_weight, layer.state_bias), layer.gates);
+      gates_of(input + gate_inputs(state.hidden, layer, true), layer.gates);
   const auto open = [&](int gate, int peephole, Expr cell) {
     if (!layer.peepholes) return sigmoid(gates[gate]);
     return sigmoid(gates[gate] + gates_of(*layer.peepholes, {0, 1, 2})[peephole] * cell);
@@ -72,10 +79,33 @@ std::vector<Expr> aten_weights(const Recurrence& layer) {
   return weights;
 }
 
+/// LibTorch hands these tensors to oneDNN unchecked, which then writes past their ends.
+void check_layer(Expr x, const Recurrence& layer, const RecurrentState& state) {
+  const auto check = [&](std::string_view what, std::optional<Expr> given, const Shape& shape) {
+    if (!given) return;
+    if (given->dtype() != x.dtype() || given->rank() != std::ssize(shape) || product(shape) == 0)
+      fail("its ", what, " is ", given->type(), ", where ", x.type(), " needs ", shape);
+    for (int dim = 0; dim < given->rank(); ++dim)
+      x.builder->require_equal(given->size(dim), shape[dim]);
+  };
+  const Size outputs = layer.state_weight.size(1);
+  const Size units = layer.projection ? layer.projection->size(1) : outputs;
+  const Size rows = units * std::max<std::int64_t>(std::ssize(layer.gates), 1);
+  check("input", x, {x.size(0), x.size(1), layer.input_weight.size(1)});
+  check("input weight", layer.input_weight, {rows, x.size(2)});
+  check("state weight", layer.state_weight, {rows, outputs});
+  check("input bias", layer.input_bias, {rows});
+  check("state bias", layer.state_bias, {rows});
+  check("projection", layer.projection, {outputs, units});
+  check("first state", state.hidden, {x.size(1), outputs});
+  if (layer.cell == Recurrence::Cell::lstm) check("first cell", state.cell, {x.size(1), units});
+}
+
 /// One call of LibTorch's layer, which is parallel in the batch and whole in time.
 Expr recur_whole(Expr x, const Recurrence& layer, RecurrentState& state) {
   constexpr std::array kNames{"aten::rnn_tanh", "aten::rnn_relu", "aten::lstm", "aten::gru"};
   const bool lstm = layer.cell == Recurrence::Cell::lstm;
+  check_layer(x, layer, state);
   const Expr hidden = unsqueeze(state.hidden, 0);
   const std::vector<Expr> weights = aten_weights(layer);
   Ints batch(lstm ? 3 : 2, 1);
@@ -102,10 +132,10 @@ Expr recur_whole(Expr x, const Recurrence& layer, RecurrentState& state) {
 
 Expr recur(Expr x, const Recurrence& layer, RecurrentState& state) {
   if (x.size(0).constant().value_or(INT64_MAX) > kMostStepsToPreferUnrolling && !layer.peepholes &&
-      !layer.lengths && layer.reset_after_product) {
+      !layer.lengths && !layer.product && layer.reset_after_product) {
     return recur_whole(x, layer, state);
   }
-  const std::vector<Expr> inputs = unstack(affine(x, layer.input_weight, layer.input_bias), 0);
+  const std::vector<Expr> inputs = unstack(gate_inputs(x, layer, false), 0);
   std::vector<Expr> outputs(inputs.size());
   for (std::int64_t i = 0; i < std::ssize(inputs); ++i) {
     const std::int64_t time = layer.reverse ? std::ssize(inputs) - 1 - i : i;

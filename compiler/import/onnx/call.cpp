@@ -3,8 +3,19 @@
 #include <algorithm>
 
 namespace koila {
+namespace {
+
+template <class T, class Numbers>
+StoredTensor store_vector(DType dtype, const Numbers& numbers) {
+  const auto owner = std::make_shared<const std::vector<T>>(numbers.begin(), numbers.end());
+  return {{dtype, {std::ssize(numbers)}}, {std::as_bytes(std::span(*owner)), owner}};
+}
+
+}  // namespace
 
 Expr tensor_in(const OnnxValue& value) {
+  if (const auto* x = std::get_if<Emulated>(&value))
+    fail("the element type ", x->encoding.type->name, " is not supported there");
   if (!std::holds_alternative<Expr>(value)) {
     fail("a tensor is needed, not ", value.index() == 0 ? "an absent value" : "a sequence");
   }
@@ -24,6 +35,20 @@ std::vector<Expr> OnnxCall::inputs() const {
   std::vector<Expr> all{input(0)};
   for (std::size_t i = 1; i < values.size(); ++i) all.push_back(input(i));
   return all;
+}
+
+const EmulatedType* OnnxCall::emulated(std::size_t i) const {
+  const Emulated* x = has(i) ? std::get_if<Emulated>(&values[i]) : nullptr;
+  return x != nullptr ? x->encoding.type : nullptr;
+}
+
+std::int64_t OnnxCall::code(std::size_t i) const {
+  return emulated(i) != nullptr ? emulated(i)->code : onnx_code(input(i).dtype());
+}
+
+Expr OnnxCall::numbers(std::size_t i, std::optional<DType> dtype) const {
+  if (emulated(i) == nullptr) return dtype ? cast(input(i), *dtype) : input(i);
+  return numbers_of(std::get<Emulated>(values[i]), dtype.value_or(emulated(i)->carrier));
 }
 
 Sequence OnnxCall::sequence(std::size_t i) const {
@@ -72,6 +97,29 @@ std::optional<Shape> OnnxCall::list(std::string_view name, std::size_t i) {
 std::optional<Ints> OnnxCall::fixed_list(std::string_view name, std::size_t i) {
   if (const auto* found = find<Ints>(name)) return *found;
   return has(i) ? std::optional(context.integers(input(i))) : std::nullopt;
+}
+
+Expr OnnxCall::constant(std::string_view name, const Ints& integers) {
+  return context.constant(concat(node.name, "/", name),
+                          store_vector<std::int64_t>(DType::i64, integers));
+}
+
+Expr OnnxCall::constant(std::string_view name, const std::vector<double>& reals, DType dtype) {
+  return context.constant(concat(node.name, "/", name), dtype == DType::f64
+                                                            ? store_vector<double>(dtype, reals)
+                                                            : store_vector<float>(dtype, reals));
+}
+
+Results OnnxCall::apply(Results (*importer)(OnnxCall&), std::vector<OnnxValue> others) {
+  OnnxCall inner = *this;
+  inner.values = std::move(others);
+  Results results = importer(inner);
+  read = std::move(inner.read);
+  return results;
+}
+
+Expr OnnxCall::apply(const std::string& op, std::vector<OnnxValue> others) {
+  return tensor_in(apply(onnx_table().at(op), std::move(others)).values.at(0));
 }
 
 }  // namespace koila

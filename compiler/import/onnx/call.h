@@ -16,10 +16,11 @@ namespace koila {
 
 using Sequence = std::vector<Expr>;
 /// std::monostate is an absent input.
-using OnnxValue = std::variant<std::monostate, Expr, Sequence>;
+using OnnxValue = std::variant<std::monostate, Expr, Sequence, Emulated>;
 
 struct Results {
   Results(Expr x) : values{x} {}
+  Results(Emulated x) : values{std::move(x)} {}
   Results(const std::vector<Expr>& each) : values(each.begin(), each.end()) {}
   explicit Results(std::vector<OnnxValue> each) : values(std::move(each)) {}
 
@@ -48,6 +49,12 @@ class OnnxCall {
   [[nodiscard]] Expr input(std::size_t i = 0) const;
   [[nodiscard]] std::optional<Expr> optional(std::size_t i) const;
   [[nodiscard]] std::vector<Expr> inputs() const;
+  /// Null unless the input has such a type.
+  [[nodiscard]] const EmulatedType* emulated(std::size_t i) const;
+  /// ONNX's number for an input's element type.
+  [[nodiscard]] std::int64_t code(std::size_t i) const;
+  /// An input whose type may be emulated: in its carrier, or cast to `dtype`.
+  [[nodiscard]] Expr numbers(std::size_t i, std::optional<DType> dtype = {}) const;
   [[nodiscard]] Sequence sequence(std::size_t i = 0) const;
   [[nodiscard]] bool wants(std::size_t output) const {
     return output < node.outputs.size() && !node.outputs[output].empty();
@@ -83,17 +90,38 @@ class OnnxCall {
   /// A list that older opsets give as an attribute, and newer ones as input `i`.
   std::optional<Shape> list(std::string_view name, std::size_t i);
   std::optional<Ints> fixed_list(std::string_view name, std::size_t i);
+
+  /// Numbers that an attribute holds, as a vector that is named after the node.
+  Expr constant(std::string_view name, const Ints& integers);
+  /// `dtype` is f32 or f64.
+  Expr constant(std::string_view name, const std::vector<double>& reals, DType dtype);
+
+  /// Imports this node with other inputs.
+  Results apply(Results (*importer)(OnnxCall&), std::vector<OnnxValue> others);
+  /// The first result of another operator with this node's attributes.
+  Expr apply(const std::string& op, std::vector<OnnxValue> others);
 };
 
 using OnnxTable = std::map<std::string, Results (*)(OnnxCall&), std::less<>>;
 
+/// By full_name.
+const OnnxTable& onnx_table();
+
 void add_onnx_attention(OnnxTable& table);
 void add_onnx_control(OnnxTable& table);
+void add_onnx_fused_attention(OnnxTable& table);
+void add_onnx_fused_layers(OnnxTable& table);
 void add_onnx_indexing(OnnxTable& table);
 void add_onnx_layers(OnnxTable& table);
+void add_onnx_ml(OnnxTable& table);
+void add_onnx_packed_weights(OnnxTable& table);
 void add_onnx_pointwise(OnnxTable& table);
+void add_onnx_quantization(OnnxTable& table);
 void add_onnx_reductions(OnnxTable& table);
+void add_onnx_sampling(OnnxTable& table);
 void add_onnx_shapes(OnnxTable& table);
+void add_onnx_signals(OnnxTable& table);
+void add_onnx_trees(OnnxTable& table);
 void add_onnx_windows(OnnxTable& table);
 
 }  // namespace koila

@@ -13,23 +13,8 @@
 namespace koila {
 namespace {
 
-constexpr std::int64_t kOldestOpset = 7;
-constexpr std::int64_t kNewestOpset = 27;
 constexpr int kMaxDepth = 64;  // of functions and subgraphs
 constexpr std::int64_t kMaxCalls = 2'000'000;
-
-const OnnxTable& table() {
-  static const OnnxTable all = [] {
-    OnnxTable table;
-    for (const auto add :
-         {add_onnx_attention, add_onnx_control, add_onnx_indexing, add_onnx_layers,
-          add_onnx_pointwise, add_onnx_reductions, add_onnx_shapes, add_onnx_windows}) {
-      add(table);
-    }
-    return table;
-  }();
-  return all;
-}
 
 std::string joined(const std::set<std::string>& names) {
   std::string text;
@@ -59,7 +44,7 @@ void visit_within(const OnnxModel& model, const OnnxNode& root,
 }
 
 bool is_supported(const OnnxModel& model, const std::string& name) {
-  if (table().contains(name) || model.functions.contains(name)) return true;
+  if (onnx_table().contains(name) || model.functions.contains(name)) return true;
   static const std::vector<std::string> standard = standard_functions();
   return std::ranges::binary_search(standard, name);
 }
@@ -124,7 +109,7 @@ std::optional<Pruned> prune_unsupported(OnnxModel& model, const std::string& fai
 /// first state of zeros. Where one meets the free batch, the node is tried with it made free too.
 Results import_at_any_batch(OnnxCall& call) {
   constexpr int kLeadingDims = 2;
-  const auto importer = table().at(full_name(call.node));
+  const auto importer = onnx_table().at(full_name(call.node));
   const std::vector<OnnxValue> given = call.values;
   for (int dim = 0;;) {
     try {
@@ -205,6 +190,8 @@ class Interpreter {
     for (const OnnxInitializer& each : graph.initializers) {
       if (scope.depth > 0) scope.values[each.name] = context_->constant(each.name, each.tensor);
     }
+    for (const auto& [name, encoding] : graph.encodings)
+      scope.values[name] = emulate(tensor_in(scope.find(name)), encoding);
     for (const OnnxNode& node : graph.nodes) {
       const std::string source = scope.caller.empty() ? node.name : scope.caller;
       try {
@@ -250,7 +237,7 @@ class Interpreter {
       if (node.doubt.inputs.empty() || std::ranges::count(node.doubt.inputs, i) > 0)
         std::ranges::copy(tensors_in(inputs[i]), std::back_inserter(passage.operands));
     }
-    const std::vector<OnnxValue> results = table().contains(full_name(node))
+    const std::vector<OnnxValue> results = onnx_table().contains(full_name(node))
                                                ? run_importer(node, scope, std::move(inputs))
                                                : run_function(node, scope, std::move(inputs));
     for (std::size_t i = 0; i < node.outputs.size(); ++i) {
@@ -342,6 +329,16 @@ void record_update(ImportContext& context, const std::string& state, const OnnxV
   context.graph().updates.push_back({state, next.id});
 }
 
+Expr output_tensor(ImportContext& context, const std::string& name, const OnnxValue& value) {
+  if (const auto* x = std::get_if<Emulated>(&value)) {
+    const EmulatedType& type = *x->encoding.type;
+    context.note(concat("the output '", name, "' is ", type.name, ", and comes as ", type.carrier));
+    return numbers_of(*x);
+  }
+  if (!std::holds_alternative<Expr>(value)) fail("the output '", name, "' is no tensor");
+  return std::get<Expr>(value);
+}
+
 Graph translate(OnnxModel model, const ImportOptions& options, const std::string& failed = "",
                 const std::string& reason = "") {
   const std::optional<Pruned> pruned = prune_unsupported(model, failed, reason);
@@ -359,11 +356,9 @@ Graph translate(OnnxModel model, const ImportOptions& options, const std::string
         interpreter.run(model.graph, bind_weights(weights, model.graph.opset, context),
                         {inputs.begin(), inputs.end()});
     for (std::size_t i = 0; i < names.size(); ++i) {
-      if (!std::holds_alternative<Expr>(outputs[i]))
-        fail("the output '", names[i], "' is no tensor");
       const bool numbered = names[i].find_first_not_of("0123456789") == std::string::npos;
-      context.graph().outputs.push_back(
-          {names.size() == 1 && numbered ? "output" : names[i], std::get<Expr>(outputs[i]).id});
+      context.graph().outputs.push_back({names.size() == 1 && numbered ? "output" : names[i],
+                                         output_tensor(context, names[i], outputs[i]).id});
     }
     std::size_t next = names.size();
     for (const auto& [state, value] : weights.updates)
@@ -403,7 +398,7 @@ Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
 
 std::vector<std::string> onnx_operators() {
   std::vector<std::string> names;
-  for (const auto& [name, importer] : table()) names.push_back(name);
+  for (const auto& [name, importer] : onnx_table()) names.push_back(name);
   return names;
 }
 

@@ -7,7 +7,7 @@
 #include "compiler/import/compose/indexing.h"
 #include "compiler/import/compose/opaque.h"
 #include "compiler/import/compose/recurrent.h"
-#include "compiler/import/onnx/call.h"
+#include "compiler/import/onnx/quantization.h"
 
 namespace koila {
 namespace {
@@ -89,12 +89,25 @@ Results class_loss(OnnxCall& c) {
   return std::vector{cross_entropy(c.input(0), c.input(1), loss), log_softmax(c.input(), 1)};
 }
 
+/// Its weights are integers, and transposed. Their scales and zero points are its last inputs.
+void quantize_products(OnnxCall& c, int direction, Recurrence& layer) {
+  layer.input_weight = transpose(layer.input_weight, 0, 1);
+  layer.state_weight = transpose(layer.state_weight, 0, 1);
+  layer.product = [&c, direction](Expr x, bool is_state) {
+    const auto own = [&](Expr both) { return select(both, 0, direction); };
+    const std::size_t scale = is_state ? 10 : 8;
+    return dynamic_product(
+        x, centre(c.context, own(c.input(is_state ? 2 : 1)), own(c.input(scale + 1)), -1),
+        own(quantization_parameter(c, scale)));
+  };
+}
+
 Recurrence recurrence(OnnxCall& c, int direction) {
   using Cell = Recurrence::Cell;
   const auto own = [&](std::size_t i) { return select(c.input(i), 0, direction); };
   Recurrence layer{Cell::tanh, {}, own(1), own(2)};
   std::vector<std::string> usual{"Tanh"};
-  if (c.node.op == "LSTM") {
+  if (c.node.op.ends_with("LSTM")) {
     layer = {Cell::lstm, {0, 2, 3, 1}, own(1), own(2)};
     usual = {"Sigmoid", "Tanh", "Tanh"};
     if (c.has(7)) layer.peepholes = own(7);
@@ -113,6 +126,7 @@ Recurrence recurrence(OnnxCall& c, int direction) {
       layer.cell = Cell::relu;
     }
   }
+  if (c.node.op == "DynamicQuantizeLSTM") quantize_products(c, direction, layer);
   if (c.has(3)) {
     const Size half = layer.input_weight.size(0);
     const std::vector<Expr> biases = split(own(3), 0, {half, half});
@@ -160,6 +174,7 @@ void add_onnx_layers(OnnxTable& t) {
             {"SoftmaxCrossEntropyLoss", class_loss},
             {"NegativeLogLikelihoodLoss", class_loss},
             {"LSTM", recurrent},
+            {"com.microsoft::DynamicQuantizeLSTM", recurrent},
             {"GRU", recurrent},
             {"RNN", recurrent}});
   t["MatMul"] = [](OnnxCall& c) -> Results { return matmul(c.input(0), c.input(1)); };

@@ -94,6 +94,22 @@ void bound_sizes(std::vector<DeclaredInput>& inputs, const std::vector<SizeRange
   }
 }
 
+std::optional<Encoding> encoding_of(const TensorProto& proto) {
+  const EmulatedType* type = emulated_type(proto.data_type());
+  if (type == nullptr) return {};
+  return Encoding{type, Shape(proto.dims().begin(), proto.dims().end())};
+}
+
+/// An emulated type's bits are integers of its width, or a vector of bytes if it is narrower.
+Type type_in_file(const TensorProto& proto) {
+  const Ints shape(proto.dims().begin(), proto.dims().end());
+  const EmulatedType* type = emulated_type(proto.data_type());
+  if (type == nullptr) return stored_type(onnx_dtype(proto.data_type()), shape);
+  if (type->bits == 64) return stored_type(DType::i64, shape);
+  if (type->bits > 8) return stored_type(type->bits == 32 ? DType::i32 : DType::i16, shape);
+  return {DType::u8, {ceil_div(bytes_of(stored_type(DType::u8, shape)), 8 / type->bits)}};
+}
+
 class Reader {
  public:
   Reader(std::shared_ptr<const void> owner, fs::path model)
@@ -118,6 +134,8 @@ class Reader {
                                     kinds[initializer.name()],
                                     read_quoted(origins[initializer.name()])});
       given.insert(initializer.name());
+      if (const auto encoding = encoding_of(initializer))
+        graph.encodings[initializer.name()] = *encoding;
     }
     for (const auto& input : proto.input()) {
       if (!given.contains(input.name())) graph.inputs.push_back(input.name());
@@ -161,6 +179,8 @@ class Reader {
         break;
       case AttributeProto::TENSOR:
         value = tensor(proto.t());
+        if (const auto encoding = encoding_of(proto.t()))
+          value = EncodedTensor{std::get<StoredTensor>(value), *encoding};
         break;
       case AttributeProto::GRAPH:
         value = std::make_shared<const OnnxGraph>(graph(proto.g()));
@@ -195,8 +215,7 @@ class Reader {
   }
 
   StoredTensor tensor(const TensorProto& proto) try {
-    const Type type =
-        stored_type(onnx_dtype(proto.data_type()), {proto.dims().begin(), proto.dims().end()});
+    const Type type = type_in_file(proto);
     const std::int64_t bytes = *bytes_of(type).constant();
     const Blob data = proto.data_location() == TensorProto::EXTERNAL ? external(proto, bytes)
                                                                      : internal(proto, type.dtype);
@@ -215,14 +234,16 @@ class Reader {
     if (proto.has_raw_data()) return view(proto.raw_data());
     if (dtype == DType::f32) return view(proto.float_data());
     if (dtype == DType::f64) return view(proto.double_data());
-    if (dtype == DType::i64) return view(proto.int64_data());
-    // Every narrower type is held in the low bytes of an int32.
+    if (proto.data_type() == TensorProto::INT64) return view(proto.int64_data());
+    // Every other type is held in the low bytes of an int32 or a uint64.
     const std::size_t width = element_bytes(dtype);
-    std::vector<std::byte> packed(proto.int32_data_size() * width);
-    for (int i = 0; i < proto.int32_data_size(); ++i) {
-      std::memcpy(&packed[i * width], &proto.int32_data()[i], width);
-    }
-    return make_blob(std::move(packed));
+    const auto low_bytes = [&](const auto& field) {
+      std::vector<std::byte> packed(field.size() * width);
+      for (int i = 0; i < field.size(); ++i) std::memcpy(&packed[i * width], &field[i], width);
+      return make_blob(std::move(packed));
+    };
+    const bool is_wide = dtype == DType::i64 || proto.data_type() == TensorProto::UINT32;
+    return is_wide ? low_bytes(proto.uint64_data()) : low_bytes(proto.int32_data());
   }
 
   Blob external(const TensorProto& proto, std::int64_t bytes) {
@@ -277,11 +298,14 @@ class Reader {
 DeclaredInput declare(const onnx::ValueInfoProto& value) try {
   if (!value.type().has_tensor_type()) fail("only tensors are supported");
   const auto& type = value.type().tensor_type();
-  DeclaredInput input{value.name(), onnx_dtype(type.elem_type()), {}};
+  const EmulatedType* emulated = emulated_type(type.elem_type());
+  DeclaredInput input{
+      value.name(), emulated != nullptr ? emulated->carrier : onnx_dtype(type.elem_type()), {}};
   if (!type.has_shape()) return input;
   input.dims.emplace();
   for (const auto& dim : type.shape().dim()) {
     DeclaredDim& declared = input.dims->emplace_back();
+    declared.least = 0;
     if (dim.has_dim_value() && dim.dim_value() >= 0) declared.size = dim.dim_value();
     if (dim.dim_param() != "?" && dim.dim_param() != "None") declared.name = dim.dim_param();
   }
@@ -319,6 +343,16 @@ onnx::TypeProto write_type(const Type& type) {
     if (size.constant()) dim.set_dim_value(*size.constant());
   }
   return proto;
+}
+
+/// True if none of ONNX's own operators in the graph changed between this opset and kOldestOpset.
+bool means_the_same(const onnx::GraphProto& graph, std::int64_t opset) {
+  return std::ranges::all_of(graph.node(), [&](const onnx::NodeProto& node) {
+    const auto* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), kOldestOpset);
+    return !is_standard(node.domain()) ||
+           (schema != nullptr && schema->SinceVersion() <= opset &&
+            std::ranges::none_of(node.attribute(), &AttributeProto::has_g));
+  });
 }
 
 /// A body is kept for each opset in which the operators that it uses changed.
@@ -360,6 +394,8 @@ OnnxModel parse_onnx(const Blob& file, const fs::path& path) {
   Reader reader(proto, fs::absolute(path).lexically_normal());
   model.graph = reader.graph(proto->graph());
   model.graph.opset = opset_of(*proto);
+  if (model.graph.opset < kOldestOpset && means_the_same(proto->graph(), model.graph.opset))
+    model.graph.opset = kOldestOpset;
   const auto is_recorded = [](const onnx::NodeProto& node) {
     return node.metadata_props_size() > 0;
   };
@@ -368,6 +404,8 @@ OnnxModel parse_onnx(const Blob& file, const fs::path& path) {
   for (const auto& input : proto->graph().input()) {
     if (std::ranges::count(model.graph.inputs, input.name()) == 0) continue;
     model.inputs.push_back(declare(input));
+    if (const EmulatedType* type = emulated_type(input.type().tensor_type().elem_type()))
+      model.graph.encodings[input.name()] = {type};
     const std::string first = look_up(input.metadata_props(), "pkg.torch.onnx.original_node_name");
     model.input_placeholders[input.name()] = first.empty() ? input.name() : first;
   }

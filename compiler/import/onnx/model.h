@@ -13,18 +13,29 @@
 #include <vector>
 
 #include "compiler/import/context/inputs.h"
+#include "compiler/import/onnx/emulated.h"
 #include "compiler/import/onnx/records.h"
 
 namespace koila {
 
+constexpr std::int64_t kOldestOpset = 7;
+constexpr std::int64_t kNewestOpset = 27;
+
 struct OnnxGraph;
+
+/// A tensor of an emulated type.
+struct EncodedTensor {
+  StoredTensor bits;
+  Encoding encoding;
+};
 
 struct OnnxAttribute {
   std::string name;
   std::string reference;  // in a function's body: the attribute of the caller that it stands for
   /// std::monostate is a kind that no supported operator has.
   std::variant<std::monostate, std::int64_t, double, std::string, Ints, std::vector<double>,
-               std::vector<std::string>, StoredTensor, std::shared_ptr<const OnnxGraph>>
+               std::vector<std::string>, StoredTensor, EncodedTensor,
+               std::shared_ptr<const OnnxGraph>>
       value;
 };
 
@@ -73,8 +84,9 @@ struct OnnxGraph {
   std::vector<std::string> outputs;
   std::vector<OnnxInitializer> initializers;
   std::vector<OnnxNode> nodes;
-  std::vector<OnnxAttribute> defaults;  // of a function's attributes
-  std::int64_t opset = 0;               // 0: that of the graph around it
+  std::vector<OnnxAttribute> defaults;        // of a function's attributes
+  std::int64_t opset = 0;                     // 0: that of the graph around it
+  std::map<std::string, Encoding> encodings;  // of the inputs and initializers that are emulated
 };
 
 struct OnnxModel {

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cctype>
 
+#include "compiler/import/compose/aten_codes.h"
 #include "compiler/import/compose/formulas.h"
+#include "compiler/import/compose/opaque.h"
 #include "compiler/import/onnx/call.h"
 
 namespace koila {
@@ -45,16 +47,21 @@ Results variadic(OnnxCall& c) {
 
 Results pow(OnnxCall& c) {
   const Expr x = c.input(0);
-  const Expr exponent = c.input(1);
+  const Expr exponent = c.numbers(1);
   const DType dtype =
       is_floating(x.dtype()) || !is_floating(exponent.dtype()) ? x.dtype() : DType::f64;
-  return cast(pointwise("pow", {cast(x, dtype), cast(exponent, dtype)}), x.dtype());
+  return cast(pointwise("pow", {cast(x, dtype), c.numbers(1, dtype)}), x.dtype());
 }
 
-Expr convert(OnnxCall& c, DType dtype) {
-  c.ignore("saturate");  // both are for 8-bit floats
-  c.ignore("round_mode");
-  return cast(c.input(), dtype);
+Results convert(OnnxCall& c, std::int64_t code) {
+  const Narrowing how{c.flag("saturate", true), static_cast<Narrowing::Rounding>(c.choice(
+                                                    "round_mode", {"up", "down", "nearest"}))};
+  const EmulatedType* type = emulated_type(code);
+  if (type == nullptr) return c.numbers(0, onnx_dtype(code));
+  const bool is_uint64 = c.emulated(0) != nullptr && c.emulated(0)->bits == 64;
+  return narrow_to(
+      is_uint64 && is_floating(type->carrier) ? c.numbers(0, DType::f64) : c.numbers(0), *type,
+      how);
 }
 
 Results cast_to(OnnxCall& c) {
@@ -62,9 +69,9 @@ Results cast_to(OnnxCall& c) {
   // is ONNX's for a complex type. ONNX has no cast to a complex type.
   constexpr std::int64_t kPyTorchBfloat16 = 15;
   const std::int64_t code = c.get<std::int64_t>("to");
-  if (!c.from_pytorch || code != kPyTorchBfloat16) return convert(c, onnx_dtype(code));
+  if (!c.from_pytorch || code != kPyTorchBfloat16) return convert(c, code);
   c.context.note("the exporter wrote a cast to bfloat16 as one to COMPLEX128; read it as bfloat16");
-  return convert(c, DType::bf16);
+  return convert(c, onnx_code(DType::bf16));
 }
 
 Results clip(OnnxCall& c) {
@@ -86,47 +93,36 @@ Results is_inf(OnnxCall& c) {
 }
 
 Results bit_shift(OnnxCall& c) {
-  const Expr x = c.input();
-  const Expr factor =
-      pointwise("pow", {value_of(c.context, 2), cast(clamp(c.input(1), 0, 32), DType::i64)});
-  if (x.dtype() != DType::u8) fail("it takes unsigned integers, not ", x.type());
-  const Expr wide = cast(x, DType::i64);
-  return cast(c.choice("direction", {"LEFT", "RIGHT"}) == 0 ? wide * factor : wide / factor,
-              x.dtype());
+  const EmulatedType* type = c.emulated(0);
+  if (type == nullptr && c.input().dtype() != DType::u8)
+    fail("it takes unsigned integers, not ", c.input().type());
+  const Expr x = c.numbers(0, DType::i64);
+  const Expr asked = c.numbers(1, DType::i64);
+  const Expr places = clamp(asked, 0, 63);
+  const Expr factor = pointwise("pow", {value_of(c.context, 2), places});
+  const bool left = c.choice("direction", {"LEFT", "RIGHT"}) == 0;
+  const Expr y =
+      where(eq(places, asked), left ? x * factor : divide_unsigned(x, factor), scalar_like(x, 0));
+  return type != nullptr ? Results(narrow_to(y, *type)) : cast(y, DType::u8);
 }
 
-/// A scale or zero point, for the whole tensor, for one axis, or for blocks along one axis.
-Expr spread(OnnxCall& c, Expr values) {
-  const Expr x = c.input();
-  const std::int64_t axis = c.integer("axis", 1);
-  const std::int64_t block = c.integer("block_size", 0);
-  c.context.freeze(values);
-  if (product(values.shape()) == 1) return reshape(values, {});
-  const int dim = wrap_dim(axis, x.rank());
-  if (block <= 0) return along(values, dim, x.rank());
-  return take(values, dim, arange(c.context, x.size(dim)) / value_of(c.context, block));
-}
-
-Results dequantize(OnnxCall& c) {
-  const Expr scale = spread(c, c.input(1));
-  Expr x = cast(c.input(), DType::i32);
-  if (c.has(2)) x = x - cast(spread(c, c.input(2)), DType::i32);
-  const std::int64_t code = c.integer("output_dtype", 0);
-  const DType dtype = code != 0 ? onnx_dtype(code) : scale.dtype();
-  return cast(x, dtype) * cast(scale, dtype);
-}
-
-Results quantize(OnnxCall& c) {
-  c.ignore("saturate");
-  const std::int64_t code = c.integer("output_dtype", 0);
-  const DType dtype = c.has(2) ? c.input(2).dtype() : code != 0 ? onnx_dtype(code) : DType::u8;
-  if (is_floating(dtype) || element_bytes(dtype) > 2) fail("it cannot make ", dtype);
-  const Expr scale = spread(c, c.input(1));
-  Expr x = cast(pointwise("round", {cast(c.input(), scale.dtype()) / scale}), DType::f32);
-  if (c.has(2)) x = x + cast(spread(c, c.input(2)), DType::f32);
-  const double count = element_bytes(dtype) == 1 ? 256 : 65536;
-  const double low = dtype == DType::u8 ? 0 : -count / 2;
-  return cast(clamp(x, low, low + count - 1), dtype);
+Results bit_cast(OnnxCall& c) {
+  const EmulatedType* to = emulated_type(c.get<std::int64_t>("to"));
+  const auto held_as = [](const EmulatedType& type) {
+    if (type.bits <= 8) fail("the element type ", type.name, " is not supported there");
+    return type.bits == 16 ? DType::i16 : type.bits == 32 ? DType::i32 : DType::i64;
+  };
+  Expr x = c.emulated(0) != nullptr ? c.numbers(0, held_as(*c.emulated(0))) : c.input();
+  const DType dtype = to != nullptr ? held_as(*to) : onnx_dtype(c.get<std::int64_t>("to"));
+  if (element_bytes(dtype) != element_bytes(x.dtype()))
+    fail(x.type(), " is not as wide as ", dtype);
+  if (dtype != x.dtype() && (is_floating(dtype) || is_floating(x.dtype()))) {
+    std::vector<Ints> splits;
+    for (const int dim : all_dims(x)) splits.push_back({dim, dim});
+    x = opaque(c.context, "aten::view_copy",
+               {{"self", detach(x)}, {"dtype", Size(aten_code(dtype))}}, splits)[0];
+  }
+  return to != nullptr ? Results(narrow_to(x, *to)) : cast(x, dtype);
 }
 
 void add_activations(OnnxTable& t) {
@@ -170,13 +166,12 @@ void add_onnx_pointwise(OnnxTable& t) {
     return pointwise(c.flag("fmod") ? "fmod" : "remainder", c.inputs());
   };
   t["Cast"] = cast_to;
-  t["CastLike"] = [](OnnxCall& c) -> Results { return convert(c, c.input(1).dtype()); };
+  t["CastLike"] = [](OnnxCall& c) -> Results { return convert(c, c.code(1)); };
   t.insert({{"Pow", pow},
             {"Clip", clip},
             {"IsInf", is_inf},
             {"BitShift", bit_shift},
-            {"DequantizeLinear", dequantize},
-            {"QuantizeLinear", quantize}});
+            {"BitCast", bit_cast}});
   add_activations(t);
 }
 

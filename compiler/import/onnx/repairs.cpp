@@ -159,7 +159,7 @@ void repair_from_patterns(OnnxGraph& graph) {
 Results import_repaired(OnnxCall& call, Results (*importer)(OnnxCall&)) {
   const OnnxRepair& repair = call.node.repair;
   if (repair.mask_hides) call.values.at(1) = hiding(call.context, call.input(1));
-  Results results = importer(call);
+  Results results = import_emulated(call, importer);
   if (repair.zeroes_hidden_rows) {
     const Expr shares = tensor_in(results.values.at(0));
     return where(pointwise("isnan", {shares}), scalar_like(shares, 0), shares);

@@ -1,26 +1,15 @@
 // ONNX's Attention. Its function body gives NaN for a query that sees no key, where runtimes and
 // PyTorch give zeros.
 
-#include "compiler/ops/scaled_attention.h"
+#include "compiler/import/onnx/scaled_attention.h"
 
 #include <cmath>
 
 #include "compiler/import/onnx/call.h"
+#include "compiler/ops/scaled_attention.h"
 
 namespace koila {
 namespace {
-
-/// [batch, length, heads * width] as [batch, heads, length, width]
-Expr split_heads(Expr x, std::int64_t heads) {
-  if (x.rank() == 4) return x;
-  if (x.rank() != 3 || heads < 1) fail(x.type(), " cannot be split into ", heads, " heads");
-  return transpose(regroup(x, 2, 3, {heads, floor_div(x.size(2), heads)}), 1, 2);
-}
-
-Expr additive(Expr mask, Expr like) {
-  if (mask.dtype() != DType::boolean) return cast(mask, like.dtype());
-  return where(mask, scalar_like(like, 0.0), scalar_like(like, -HUGE_VAL));
-}
 
 /// All that hides keys, as one mask. With a `causal_offset`, query i sees the keys up to i plus it.
 std::optional<Expr> mask_of(OnnxCall& c, Expr query, Expr key,
@@ -91,12 +80,46 @@ Results attention(OnnxCall& c) {
     shares = stage = attention_weights(query, key, options);
   }
   const Expr y = matmul(shares, cast(repeat_heads(value, query.size(1)), query.dtype()));
-  return std::vector{c.input().rank() == 3 ? flatten(transpose(y, 1, 2), 2, 4) : y, key, value,
-                     stage};
+  return std::vector{c.input().rank() == 3 ? merge_heads(y) : y, key, value, stage};
+}
+
+Results flex_attention(OnnxCall& c) {
+  const Expr query = c.input(0);
+  const DType usual = query.dtype() == DType::f64 ? DType::f64 : DType::f32;
+  const DType precision = onnx_dtype(c.integer("softmax_precision", onnx_code(usual)));
+  const auto shared = [&](std::size_t i) {
+    return cast(repeat_heads(c.input(i), query.size(1)), precision);
+  };
+  const auto modified = [&](std::string_view name, Expr x) {
+    const auto* body = c.find<std::shared_ptr<const OnnxGraph>>(name);
+    if (body == nullptr) return x;
+    const std::vector<OnnxValue> results = c.run(**body, {x});
+    if (results.size() != 1) fail("its ", name, " must have one output");
+    return tensor_in(results[0]);
+  };
+  const double scale = c.number("scale", 1 / std::sqrt(fixed(c.context, query.size(3))));
+  const Expr scores = matmul(cast(query, precision) * scale, transpose(shared(1), 2, 3));
+  const Expr shares = modified("prob_mod", softmax(modified("score_mod", scores), 3));
+  return cast(matmul(shares, shared(2)), query.dtype());
 }
 
 }  // namespace
 
-void add_onnx_attention(OnnxTable& t) { t["Attention"] = attention; }
+Expr split_heads(Expr x, std::int64_t heads) {
+  if (x.rank() == 4) return x;
+  if (x.rank() != 3 || heads < 1) fail(x.type(), " cannot be split into ", heads, " heads");
+  return transpose(regroup(x, 2, 3, {heads, floor_div(x.size(2), heads)}), 1, 2);
+}
+
+Expr additive(Expr mask, Expr like) {
+  if (mask.dtype() != DType::boolean) return cast(mask, like.dtype());
+  return where(mask, scalar_like(like, 0.0), scalar_like(like, -HUGE_VAL));
+}
+
+Expr merge_heads(Expr x) { return flatten(transpose(x, 1, 2), 2, 4); }
+
+void add_onnx_attention(OnnxTable& t) {
+  t.insert({{"Attention", attention}, {"ai.onnx.preview::FlexAttention", flex_attention}});
+}
 
 }  // namespace koila

@@ -8,26 +8,28 @@
 namespace koila {
 namespace {
 
-template <class T, class Numbers>
-StoredTensor store_vector(DType dtype, const Numbers& numbers) {
-  const auto owner = std::make_shared<const std::vector<T>>(numbers.begin(), numbers.end());
-  return {{dtype, {std::ssize(numbers)}}, {std::as_bytes(std::span(*owner)), owner}};
+const EncodedTensor* encoded_value(OnnxCall& c) {
+  const OnnxAttribute* value = c.attribute("value");
+  return value != nullptr ? std::get_if<EncodedTensor>(&value->value) : nullptr;
 }
 
 Results constant(OnnxCall& c) {
   const std::string name = c.wants(0) ? c.node.outputs[0] : "";
   if (const auto* x = c.find<std::int64_t>("value_int")) return value_of(c.context, *x);
   if (const auto* x = c.find<double>("value_float")) return full(c.context, {}, DType::f32, *x);
-  if (const auto* x = c.find<Ints>("value_ints")) {
-    return c.context.constant(name, store_vector<std::int64_t>(DType::i64, *x));
-  }
-  if (const auto* x = c.find<std::vector<double>>("value_floats")) {
-    return c.context.constant(name, store_vector<float>(DType::f32, *x));
-  }
+  if (const auto* x = c.find<Ints>("value_ints")) return c.constant("value", *x);
+  if (const auto* x = c.find<std::vector<double>>("value_floats"))
+    return c.constant("value", *x, DType::f32);
+  if (const EncodedTensor* x = encoded_value(c))
+    return emulate(c.context.constant(name, x->bits), x->encoding);
   return c.context.constant(name, c.get<StoredTensor>("value"));
 }
 
 Results constant_of_shape(OnnxCall& c) {
+  if (const EncodedTensor* x = encoded_value(c)) {
+    const Expr one = reshape(numbers_of({c.context.constant("", x->bits), x->encoding}), {});
+    return Emulated{broadcast_to(one, c.context.sizes(c.input())), {x->encoding.type}};
+  }
   const auto* value = c.find<StoredTensor>("value");
   if (value == nullptr) return full(c.context, c.context.sizes(c.input()), DType::f32, 0);
   if (count_of(*value) != 1) fail("its value must be one number, not ", value->type);

@@ -18,8 +18,16 @@ from onnx import TensorProto, numpy_helper
 
 CASES = Path(onnx.__file__).parent / "backend" / "test" / "data" / "node"
 MANIFEST = Path(__file__).with_name("onnx_refused.txt")
-TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BFLOAT16 INT64 INT32 INT16 INT8 UINT8 BOOL"
-TYPES = {getattr(TensorProto, name) for name in TYPE_NAMES.split()}
+# The types that the kernels lack go in and come out as wider ones.
+CARRIERS = {
+    np.int32: "UINT16",
+    np.int64: "UINT32 UINT64",
+    np.uint8: "UINT4 UINT2",
+    np.int8: "INT4 INT2",
+    np.float32: "FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ FLOAT8E8M0 FLOAT4E2M1",
+    None: "FLOAT DOUBLE FLOAT16 BFLOAT16 INT64 INT32 INT16 INT8 UINT8 BOOL",
+}
+TYPES = {getattr(TensorProto, x): carrier for carrier, xs in CARRIERS.items() for x in xs.split()}
 # What these expect comes from NumPy's random numbers, so only their shapes and types are compared.
 RANDOM = re.compile(r"test_bernoulli|test_training_dropout(_default)?(_mask)?$")
 
@@ -33,7 +41,7 @@ def to_torch(proto):
     array = numpy_helper.to_array(proto)
     if proto.data_type == TensorProto.BFLOAT16:
         return torch.from_numpy(array.astype(np.float32)).bfloat16()
-    return torch.from_numpy(array.copy())
+    return torch.from_numpy(array.astype(TYPES[proto.data_type] or array.dtype))
 
 
 def compare(case, step, expected):

@@ -6,18 +6,6 @@
 namespace koila {
 namespace {
 
-using Code = std::pair<std::int64_t, DType>;
-constexpr std::array<Code, 10> kCodes{{{0, DType::u8},
-                                       {1, DType::i8},
-                                       {2, DType::i16},
-                                       {3, DType::i32},
-                                       {4, DType::i64},
-                                       {5, DType::f16},
-                                       {6, DType::f32},
-                                       {7, DType::f64},
-                                       {11, DType::boolean},
-                                       {15, DType::bf16}}};
-
 int category(DType dtype) { return is_floating(dtype) ? 2 : dtype == DType::boolean ? 0 : 1; }
 
 DType wider(DType a, DType b) {
@@ -28,16 +16,6 @@ DType wider(DType a, DType b) {
 }
 
 }  // namespace
-
-DType aten_dtype(std::int64_t code) {
-  const auto* found = std::ranges::find(kCodes, code, &Code::first);
-  if (found == kCodes.end()) fail("PyTorch's element type number ", code, " is not supported");
-  return found->second;
-}
-
-std::int64_t aten_code(DType dtype) {
-  return std::ranges::find(kCodes, dtype, &Code::second)->first;
-}
 
 AtenResult::AtenResult(const std::vector<Expr>& each) : value(list_of(Shape())) {
   for (const Expr x : each) items_of(value).items.push_back(AtenResult(x).value);

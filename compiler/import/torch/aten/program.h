@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "compiler/import/compose/aten_codes.h"
 #include "compiler/import/context/inputs.h"
 
 namespace koila {
@@ -83,10 +84,6 @@ struct AtenProgram {
   std::vector<std::string> notes;
   AtenValue sizes;  // a list of integers that the body computes
 };
-
-/// From c10::ScalarType. Throws Error for a type that Koila lacks.
-DType aten_dtype(std::int64_t code);
-std::int64_t aten_code(DType dtype);
 
 /// With `sizes`, it is a recording: that gets the formulas of the program's, and an operator that
 /// is not supported is named with its node.
