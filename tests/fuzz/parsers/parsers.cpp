@@ -7,6 +7,7 @@
 #include "compiler/import/torch/exported.h"
 #include "compiler/ir/text.h"
 #include "compiler/ir/verify.h"
+#include "passes/pipeline.h"
 #include "runtime/cost/simulate.h"
 #include "runtime/io/npy.h"
 #include "runtime/io/safetensors.h"
@@ -98,7 +99,11 @@ void read_pt2(std::string_view bytes) {
 }
 
 void read_onnx(std::string_view bytes) {
-  check_imported(import_onnx(parse_onnx(blob_of(bytes), file_with("")), {}));
+  const OnnxModel model = parse_onnx(blob_of(bytes), file_with(""));
+  const Graph graph = import_onnx(model, {.inference = true});
+  check_imported(graph);
+  make_plan(graph, {.objective = {.inference = true}});
+  check_imported(import_onnx(model, {}));
 }
 
 }  // namespace
