@@ -31,6 +31,22 @@ def test_each_mode_has_a_plan(given):
     close(fitted(x.float()), plain(x.float()))
 
 
+def test_a_block_round_the_whole_loop_keeps_its_first_casts():
+    plain, fitted = pair(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2)))
+    x, losses = torch.randn(16, 8), []
+    for model in (plain, fitted):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with torch.autocast("cpu", torch.bfloat16):
+            for _ in range(3):
+                optimizer.zero_grad()
+                loss = model(x).float().square().mean()
+                loss.backward()
+                optimizer.step()
+        losses.append(torch.stack([loss, model(x).square().mean()]))
+    near(losses[1], losses[0])
+    near_gradients(fitted, plain)
+
+
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()

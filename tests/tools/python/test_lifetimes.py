@@ -8,7 +8,7 @@ import koila
 import numpy
 import pytest
 import torch
-from fitting import Doing, both, close, mlp, pair, refused
+from fitting import Doing, backward_of, both, close, gradients, mlp, pair, refused
 from torch import nn
 
 WRITES = {
@@ -36,6 +36,59 @@ def test_a_write_that_nothing_told_of_raises():
     weights["0.weight"].mul_(2)
     with refused("has changed since", kind=koila.Error):
         y.tolist()
+
+
+ALIASES = {
+    "data": lambda t: t.data,
+    "a row of data": lambda t: t.data[1],
+    "numpy": lambda t: t.detach().numpy(),
+    "detached": lambda t: t.detach(),
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("target", ["input", "weight", "frozen weight", "buffer"])
+def test_a_write_through_an_earlier_alias_is_never_seen(alias, target):
+    plain, fitted = pair(Doing(lambda self, y: y @ self.queue))
+    for model in (plain, fitted):
+        model.layer.weight.requires_grad_(target != "frozen weight")
+    x = torch.randn(6, 4)
+    tensor = {"input": x, "buffer": fitted.queue}.get(target, fitted.layer.weight)
+    earlier = ALIASES[alias](tensor)
+    both(plain, fitted, backward_of(x))  # the alias alone changes nothing
+
+    wanted, loss = plain(x).square().sum(), fitted(x).square().sum()
+    (earlier.data if alias == "detached" else earlier)[0] += 1
+    if (alias, target) in (("numpy", "input"), ("numpy", "buffer")):  # small, so it was copied
+        close(loss, wanted)
+    else:
+        with refused("has changed since", kind=koila.Error):
+            loss.backward()
+        close(gradients(fitted), gradients(plain))
+
+
+def test_a_weight_on_a_numpy_array_is_not_written_unseen():
+    array, layer = numpy.ones((4, 4), numpy.float32), nn.Linear(4, 4)
+    layer.weight = nn.Parameter(torch.from_numpy(array))
+    loss = koila.fit(layer)(torch.randn(6, 4)).square().sum()
+    array *= 2
+    with refused("has changed since", kind=koila.Error):
+        loss.backward()
+    assert layer.bias.grad is None
+
+
+def test_weights_with_no_alias_are_not_read_for_a_checksum(tmp_path, monkeypatch):
+    torch.save(mlp(4, 8, 2).state_dict(), tmp_path / "weights")
+    mapped = mlp(4, 8, 2).requires_grad_(False)
+    mapped.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    fitted = koila.fit(nn.Sequential(mlp(4, 8, 4), mapped))
+    optimizer = torch.optim.SGD(fitted[0].parameters(), lr=0.1)
+    read = set()
+    monkeypatch.setattr(koila._core, "checksum", lambda tensor: str(read.add(tensor.data_ptr())))
+    for _ in range(2):
+        fitted(torch.randn(6, 4)).square().sum().backward()
+        optimizer.step()
+    assert read.isdisjoint(weight.data_ptr() for weight in fitted.parameters())
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

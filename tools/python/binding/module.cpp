@@ -47,6 +47,15 @@ void restride(const at::Tensor& deferred, const Integers& shape, const Integers&
   });
 }
 
+/// True for memory that came from `from_numpy` and its kin, whose owner may write it. A file that
+/// PyTorch has mapped has another deleter.
+bool is_borrowed(const at::Tensor& tensor) {
+  static const c10::DeleterFnPtr kDeleter = c10::InefficientStdFunctionContext::makeDataPtr(
+                                                nullptr, [](void*) {}, at::kCPU)
+                                                .get_deleter();
+  return tensor.storage().data_ptr().get_deleter() == kDeleter;
+}
+
 std::pair<std::vector<at::Tensor>, std::int64_t> run_plan(const RecordedPlan& plan,
                                                           const std::vector<at::Tensor>& inputs,
                                                           std::int64_t held_bytes,
@@ -107,6 +116,7 @@ void define_module(py::module_& module) {
   py::register_local_exception_translator(translate);
   module.def("budget_problem", budget_problem);
   module.def("checksum", checksum_of_tensor, WithoutGil());
+  module.def("is_borrowed", is_borrowed);
   module.def("attach", attach);
   module.def("restride", restride);
 

@@ -1,6 +1,7 @@
 """Plain tensors that a recording reads. They must hold the same elements when it runs."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -93,6 +94,22 @@ class Leaf(Value):
             with plain_pytorch():
                 self.checksum = _checksum(self.tensor)
 
+    def may_change_unseen(self) -> bool:
+        """An alias that `.data` or NumPy gave earlier has its own version, and is not watched."""
+        assert self.storage is not None
+        if self.origin.is_inference() and not self.is_weight:
+            return True  # it has no version, and its views have no base
+        own = [each for leaf in self.storage.leaves() for each in (leaf.tensor, leaf.origin)]
+        views = {key: each for key, each in self.storage.views.items() if each() is not None}
+        self.storage.views = views
+        known = [*own, *(view for each in views.values() if (view := each()) is not None)]
+        return _core.is_borrowed(self.origin) or self.storage.has_others_than(known)
+
+    def may_be_cached(self) -> bool:
+        """Until its block ends, autocast uses a weight's first cast, whatever is written."""
+        device = self.type.device.type
+        return torch.is_autocast_cache_enabled() and torch.is_autocast_enabled(device)
+
     def has_changed(self) -> bool:
         if self.stale or self.live is not None:
             return self.stale
@@ -127,11 +144,13 @@ class Leaf(Value):
 class Storage:
     """The leaves on one storage. It lives as long as they do."""
 
-    __slots__ = ("__weakref__", "accumulators", "references", "watched")
+    __slots__ = ("__weakref__", "accumulators", "references", "views", "watched")
 
     def __init__(self) -> None:
         self.references: list[weakref.ref[Leaf]] = []
         self.watched: dict[int, tuple[Tensor, type]] = {}  # with their own classes
+        # That were read, by id. Autograd saves them, and they share their base's version.
+        self.views: dict[int, weakref.ref[Tensor]] = {}
         self.accumulators: dict[int, tuple[Tensor, Any]] = {}  # autograd's nodes, by tensor
 
     def leaves(self) -> list[Leaf]:
@@ -139,6 +158,13 @@ class Storage:
 
     def written(self) -> Leaf | None:
         return next((leaf for leaf in self.leaves() if leaf.pending is not None), None)
+
+    def has_others_than(self, known: Iterable[Tensor]) -> bool:
+        """True if a tensor lies on it that is neither watched nor one of these."""
+        tensors = [*known, *(tensor for tensor, _ in self.watched.values())]
+        storage = tensors[0].untyped_storage()
+        users: int = torch._C._storage_Use_Count(storage._cdata) - 1  # but for `storage` itself
+        return users > len({each._cdata for each in tensors if address_of(each) == storage._cdata})
 
     def unwatch(self) -> None:
         while self.watched:

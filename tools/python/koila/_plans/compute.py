@@ -66,8 +66,8 @@ def check_leaves(recording: Recording) -> None:
             raise StaleError(
                 f"this tensor was never computed, and {what} of shape {list(leaf.layout.shape)} "
                 "that it is made from has changed since. If it was too large to keep, take what "
-                "you need from it before that, or raise the budget. If torch.autocast has cached "
-                "it, leave the optimiser's step out of that block"
+                "you need from it before that, or raise the budget. Change no input or weight "
+                "between a call and its backward(), or while torch.autocast has cached it"
             )
 
 

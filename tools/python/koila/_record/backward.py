@@ -70,7 +70,7 @@ def _end(task: int, log: Log) -> None:
     weights = {leaf for reference in state.log.weights if (leaf := reference()) is not None}
     state.log.weights = []
     for leaf in weights:
-        if leaf.storage is not None and leaf.origin.requires_grad:
+        if leaf.storage is not None and leaf.origin.requires_grad and not leaf.may_be_cached():
             evaluate.release(leaf.storage, settles=False)
 
 

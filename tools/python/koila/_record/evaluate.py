@@ -135,7 +135,7 @@ def release(storage: leaves.Storage, settles: bool, copy: bool = False) -> None:
     if settles and any(leaf.is_weight for leaf in storage.leaves()):
         settle(training=True)
     for leaf in storage.leaves():
-        if leaf.is_weight and not copy:
+        if leaf.is_weight and not copy and not leaf.may_be_cached():
             leaf.take_checksum()
         else:
             leaf.set_aside()

@@ -143,6 +143,8 @@ def _leaf_of(tensor: Tensor) -> tuple[Leaf | None, TensorType]:
     if real:
         leaf.scope = real.scope
         return leaf, view
+    if tensor._base is leaf.origin:
+        leaf.storage.views[id(tensor)] = weakref.ref(tensor)
     if leaf.is_weight:
         leaf.owner = state.scope or leaf.owner
         state.log.weights.append(weakref.ref(leaf))
@@ -164,8 +166,8 @@ def guard(leaf: Leaf) -> None:
     if leaf.is_weight and leaf.checksum is not None:
         return
     watch(leaf.origin, leaf.storage)
-    if leaf.origin.is_inference() and not leaf.is_weight and leaf.pending is None:
-        leaf.take_checksum()  # it has no version, and its views have no base
+    if leaf.checksum is None and leaf.pending is None and leaf.may_change_unseen():
+        leaf.take_checksum()
 
 
 def _in_autograd_function() -> bool:

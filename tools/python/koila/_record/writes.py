@@ -47,11 +47,7 @@ def _tensors_of(module: nn.Module) -> list[Tensor]:
 def _has_unknown_alias(leaf: Leaf) -> bool:
     if leaf.pending is None or leaf.storage is None:
         return False
-    storage = leaf.origin.untyped_storage()
-    if not storage.resizable():  # NumPy, or another process, has it too
+    if not leaf.origin.untyped_storage().resizable():  # NumPy, or another process, has it too
         return True
-    if not leaf.storage.watched:  # only deferred tensors lie on it
-        return False
-    known = [leaf.origin, leaf.tensor, *(tensor for tensor, _ in leaf.storage.watched.values())]
-    users: int = torch._C._storage_Use_Count(storage._cdata) - 1  # but for `storage` itself
-    return users > len({tensor._cdata for tensor in known})
+    # If none is watched, only deferred tensors lie on it.
+    return bool(leaf.storage.watched) and leaf.storage.has_others_than([leaf.origin, leaf.tensor])
