@@ -11,6 +11,7 @@
 
 #include "runtime/execute/aten_gradient.h"
 #include "runtime/execute/frame.h"
+#include "runtime/kernels/fault.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/purity.h"
 #include "runtime/plan/role.h"
@@ -209,8 +210,12 @@ void adopt_results(const Call& call, const std::vector<IValue>& returned, Frame&
     throw;
   }
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  fail(call.source, call.source.empty() ? "" : " ", "(", call.op,
-       "): ", from_torch == nullptr ? error.what() : from_torch->what_without_backtrace());
+  const std::string message =
+      concat(call.source, call.source.empty() ? "" : " ", "(", call.op,
+             "): ", from_torch == nullptr ? error.what() : from_torch->what_without_backtrace());
+  if (const auto* bad = dynamic_cast<const IndexError*>(&error))
+    throw IndexError(message, bad->index());
+  fail(message);
 }
 
 }  // namespace

@@ -26,6 +26,9 @@ InputFile::InputFile(std::filesystem::path path)
   OpenedFiles::note(path_);
 }
 
+InputFile::InputFile(std::filesystem::path folder, int descriptor)
+    : path_(std::move(folder)), descriptor_(descriptor), size_(INT64_MAX) {}
+
 InputFile::InputFile(InputFile&& other) noexcept { *this = std::move(other); }
 
 InputFile& InputFile::operator=(InputFile&& other) noexcept {
@@ -48,6 +51,13 @@ void InputFile::read(std::int64_t offset, std::span<std::byte> into) const {
     into = into.subspan(count);
     offset += count;
   }
+}
+
+std::string InputFile::text(std::int64_t offset, std::int64_t length) const {
+  if (length > size_ - offset) fail("it is cut short");
+  std::string text(length, ' ');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
 }
 
 }  // namespace koila

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 
 namespace koila {
 
@@ -11,6 +12,8 @@ namespace koila {
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
+  /// Takes over a file in `folder` that has no name, and may grow to any size.
+  InputFile(std::filesystem::path folder, int descriptor);
   InputFile(InputFile&& other) noexcept;
   InputFile& operator=(InputFile&& other) noexcept;
   InputFile(const InputFile&) = delete;
@@ -23,6 +26,8 @@ class InputFile {
 
   /// Fills all of `into`, or throws.
   void read(std::int64_t offset, std::span<std::byte> into) const;
+  /// For headers. The error for a file that is too short does not name it.
+  [[nodiscard]] std::string text(std::int64_t offset, std::int64_t length) const;
 
  private:
   std::filesystem::path path_;

@@ -4,16 +4,14 @@
 
 #include <utility>
 
-#include "runtime/io/input_file.h"
 #include "runtime/support/system_error.h"
 
 namespace koila {
 
-MappedFile::MappedFile(const std::filesystem::path& path) {
-  const InputFile file(path);
+MappedFile::MappedFile(const InputFile& file) {
   if (file.size() == 0) return;  // mmap refuses a length of zero
   void* address = ::mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  if (address == MAP_FAILED) fail_to("map", path);
+  if (address == MAP_FAILED) fail_to("map", file.path());
   data_ = static_cast<std::byte*>(address);
   size_ = file.size();
 }

@@ -4,12 +4,15 @@
 #include <filesystem>
 #include <span>
 
+#include "runtime/io/input_file.h"
+
 namespace koila {
 
 /// A whole file, read-only, in the address space. Errors name the file.
 class MappedFile {
  public:
-  explicit MappedFile(const std::filesystem::path& path);
+  explicit MappedFile(const std::filesystem::path& path) : MappedFile(InputFile(path)) {}
+  explicit MappedFile(const InputFile& file);
   MappedFile(MappedFile&& other) noexcept;
   MappedFile& operator=(MappedFile&& other) noexcept;
   MappedFile(const MappedFile&) = delete;

@@ -1,8 +1,8 @@
 #include "runtime/io/npy.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
+#include <map>
 #include <string_view>
 #include <utility>
 
@@ -11,25 +11,7 @@
 namespace koila {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr std::int64_t kMaxNpyHeaderBytes = 65'536;
-
-constexpr std::array<std::pair<std::string_view, DType>, 9> kTypes{{{"<f4", DType::f32},
-                                                                    {"<f8", DType::f64},
-                                                                    {"<f2", DType::f16},
-                                                                    {"<i8", DType::i64},
-                                                                    {"<i4", DType::i32},
-                                                                    {"<i2", DType::i16},
-                                                                    {"|i1", DType::i8},
-                                                                    {"|u1", DType::u8},
-                                                                    {"|b1", DType::boolean}}};
-
-std::string read_text(const InputFile& file, std::int64_t offset, std::int64_t length) {
-  if (offset + length > file.size()) fail("it is cut short, inside its header");
-  std::string text(length, ' ');
-  file.read(offset, std::as_writable_bytes(std::span(text)));
-  return text;
-}
 
 /// The header is a Python dict. This is the text from `opening`, which follows 'KEY':, to
 /// `closing`.
@@ -45,12 +27,21 @@ std::string_view field(std::string_view header, const char* key, std::string_vie
   fail("its header has no plain '", key, "'");
 }
 
-DType parse_type(std::string_view text) {
-  for (const auto& [name, dtype] : kTypes) {
-    if (name == text) return dtype;
-  }
-  fail("its type '", text,
-       "' is not supported. Convert it with astype(), say to float32 or int32.");
+NumberType parse_type(std::string_view text) {
+  using enum NumberType::Kind;
+  static const std::map<std::string_view, NumberType> kNpyTypes{
+      {"f2", {floating, 2}},         {"f4", {floating, 4}},         {"f8", {floating, 8}},
+      {"f16", {floating, 16}},       {"i1", {integer, 1}},          {"i2", {integer, 2}},
+      {"i4", {integer, 4}},          {"i8", {integer, 8}},          {"u1", {unsigned_integer, 1}},
+      {"u2", {unsigned_integer, 2}}, {"u4", {unsigned_integer, 4}}, {"u8", {unsigned_integer, 8}},
+      {"b1", {boolean, 1}}};
+  const auto found =
+      text.find_first_of("<>|=") == 0 ? kNpyTypes.find(text.substr(1)) : kNpyTypes.end();
+  if (found == kNpyTypes.end())
+    fail("its type '", text, "' is not one of real numbers. Convert it with astype()");
+  NumberType type = found->second;
+  type.big_endian = text[0] == '>' && type.bytes > 1;
+  return type;
 }
 
 std::vector<std::int64_t> parse_shape(std::string_view text) {
@@ -65,43 +56,40 @@ std::vector<std::int64_t> parse_shape(std::string_view text) {
   return shape;
 }
 
-TensorEntry parse(const InputFile& file) {
-  if (file.size() == 0) fail("it is empty");
-  const std::string start = read_text(file, 0, 8);
-  if (start.starts_with("PK")) fail("it is an archive (.npz). Save each array with numpy.save.");
-  if (!start.starts_with(kMagic)) fail("it is in another format");
-  const int version = static_cast<unsigned char>(start[kMagic.size()]);
-  if (version < 1 || version > 3) fail("its format version ", version, " is unknown");
-
-  const int length_bytes = version == 1 ? 2 : 4;
-  std::int64_t length = 0;
-  file.read(8, std::as_writable_bytes(std::span(&length, 1)).first(length_bytes));
-  if (length > kMaxNpyHeaderBytes)
-    fail("its header is over the limit of ", kMaxNpyHeaderBytes, " bytes");
-  std::string header = read_text(file, 8 + length_bytes, length);
-  std::erase(header, ' ');
-
-  TensorEntry entry{file.path().stem(), parse_type(field(header, "descr", "'", "'")),
-                    parse_shape(field(header, "shape", "(", ")"))};
-  if (field(header, "fortran_order", "", ",}") != "False") {
-    fail("it is in Fortran order. Save numpy.ascontiguousarray() of it.");
-  }
-  entry.offset = 8 + length_bytes + length;
-  entry.bytes = checked_bytes(entry.name, entry.dtype, entry.shape);
-  if (entry.bytes != file.size() - entry.offset) {
-    fail("its shape needs ", entry.bytes, " bytes, and it has ", file.size() - entry.offset);
-  }
-  return entry;
-}
-
 }  // namespace
 
-TensorEntry read_npy_header(const InputFile& file) {
-  try {
-    return parse(file);
-  } catch (const Error& error) {
-    fail("cannot read ", file.path().string(), " as a .npy file: ", error.what());
+StoredArray read_npy_header(const InputFile& file, std::int64_t offset, std::int64_t bytes) {
+  if (bytes == 0) fail("it is empty");
+  const std::int64_t end = offset + bytes;
+  const auto next = [&](std::int64_t length) {
+    if (length > end - offset) fail("it is cut short, inside its header");
+    return file.text(std::exchange(offset, offset + length), length);
+  };
+  const std::string start = next(8);
+  if (!start.starts_with(kNpyMagic)) fail("it is not a .npy file");
+  const int version = static_cast<unsigned char>(start[kNpyMagic.size()]);
+  if (version < 1 || version > 3) fail("its format version ", version, " is unknown");
+
+  std::int64_t length = 0;
+  next(version == 1 ? 2 : 4).copy(reinterpret_cast<char*>(&length), sizeof(length));
+  if (length > kMaxNpyHeaderBytes)
+    fail("its header is over the limit of ", kMaxNpyHeaderBytes, " bytes");
+  std::string header = next(length);
+  std::erase(header, ' ');
+
+  const NumberType type = parse_type(field(header, "descr", "'", "'"));
+  std::vector<std::int64_t> shape = parse_shape(field(header, "shape", "(", ")"));
+  const std::string_view order = field(header, "fortran_order", "", ",}");
+  if (order != "True" && order != "False") fail("its header has no plain 'fortran_order'");
+  if (order == "True") std::ranges::reverse(shape);
+  StoredArray array = contiguous_array(type, std::move(shape), offset);
+  if (order == "True") {
+    std::ranges::reverse(array.shape);
+    std::ranges::reverse(array.strides);
   }
+  if (array.bytes() != end - offset)
+    fail("its shape needs ", array.bytes(), " bytes, and it has ", end - offset);
+  return array;
 }
 
 }  // namespace koila

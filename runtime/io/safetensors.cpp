@@ -54,18 +54,18 @@ std::vector<std::int64_t> sizes_in(const Json& fields, const char* key, const st
   return sizes;
 }
 
-DType dtype_in(const Json& fields, const std::string& name) {
+TensorEntry parse_entry(const std::string& name, const Json& fields, std::int64_t data_start,
+                        std::int64_t data_bytes, SafetensorsReader::Types types) {
   const auto field = fields.find("dtype");
   if (field == fields.end() || !field->is_string()) fail("'", name, "' has no 'dtype'");
   const auto& text = field->get_ref<const std::string&>();
-  const auto* found = std::ranges::find(kTypeNames, text);
+  const bool is_unsigned = types == SafetensorsReader::Types::with_unsigned &&
+                           (text == "U16" || text == "U32" || text == "U64");
+  const auto* found = std::ranges::find(kTypeNames, is_unsigned ? "I" + text.substr(1) : text);
   if (found == kTypeNames.end()) fail("'", name, "' has the unsupported type ", text);
-  return static_cast<DType>(found - kTypeNames.begin());
-}
-
-TensorEntry parse_entry(const std::string& name, const Json& fields, std::int64_t data_start,
-                        std::int64_t data_bytes) {
-  TensorEntry entry{name, dtype_in(fields, name), sizes_in(fields, "shape", name)};
+  TensorEntry entry{name, static_cast<DType>(found - kTypeNames.begin()),
+                    sizes_in(fields, "shape", name)};
+  entry.is_unsigned = is_unsigned;
   entry.bytes = checked_bytes(name, entry.dtype, entry.shape);
   const auto range = sizes_in(fields, "data_offsets", name);
   if (range.size() != 2 || range[1] - range[0] != entry.bytes) {
@@ -121,9 +121,10 @@ std::string checksum_of(const std::map<std::string, std::string>& metadata,
 
 }  // namespace
 
-SafetensorsReader::SafetensorsReader(const std::filesystem::path& path, Verify when) : file_(path) {
+SafetensorsReader::SafetensorsReader(const std::filesystem::path& path, Verify when, Types types)
+    : file_(path) {
   try {
-    read_header();
+    read_header(types);
   } catch (const Error& error) {
     fail("cannot read ", path.string(), " as a safetensors file: ", error.what());
   }
@@ -148,7 +149,7 @@ void SafetensorsReader::verify() const {
        "' from its metadata");
 }
 
-void SafetensorsReader::read_header() {
+void SafetensorsReader::read_header(Types types) {
   if (file_.size() == 0) fail("it is empty");
   if (file_.size() < kLengthBytes) fail("it is cut short, at ", file_.size(), " bytes");
   std::uint64_t length = 0;
@@ -159,8 +160,7 @@ void SafetensorsReader::read_header() {
   const std::int64_t data_start = kLengthBytes + static_cast<std::int64_t>(length);
   if (data_start > file_.size()) fail("it is cut short, inside its header of ", length, " bytes");
 
-  std::string text(length, ' ');
-  file_.read(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  const std::string text = file_.text(kLengthBytes, data_start - kLengthBytes);
   check_nesting(text);
   const Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) fail("its header is not a JSON object");
@@ -168,7 +168,7 @@ void SafetensorsReader::read_header() {
     if (name == kMetadataKey) {
       metadata_ = parse_metadata(fields);
     } else {
-      entries_.push_back(parse_entry(name, fields, data_start, file_.size() - data_start));
+      entries_.push_back(parse_entry(name, fields, data_start, file_.size() - data_start, types));
     }
   }
   check_tiling(entries_, data_start, file_.size());

@@ -21,8 +21,11 @@ namespace koila {
 class SafetensorsReader {
  public:
   enum class Verify : std::uint8_t { now, later };
+  /// Data may have unsigned types that no plan has.
+  enum class Types : std::uint8_t { of_plans, with_unsigned };
 
-  explicit SafetensorsReader(const std::filesystem::path& path, Verify when = Verify::now);
+  explicit SafetensorsReader(const std::filesystem::path& path, Verify when = Verify::now,
+                             Types types = Types::of_plans);
 
   /// Reads all of a file that has a checksum, and throws Error if it has changed since.
   void verify() const;
@@ -39,7 +42,7 @@ class SafetensorsReader {
   void read(const TensorEntry& entry, std::span<std::byte> into) const;
 
  private:
-  void read_header();
+  void read_header(Types types);
 
   InputFile file_;
   std::vector<TensorEntry> entries_;

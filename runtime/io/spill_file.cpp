@@ -13,7 +13,6 @@
 #include "runtime/support/system_error.h"
 
 namespace koila {
-namespace {
 
 int open_nameless(const std::filesystem::path& folder) {
   int descriptor = open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, S_IRUSR | S_IWUSR);
@@ -24,17 +23,21 @@ int open_nameless(const std::filesystem::path& folder) {
   return descriptor;
 }
 
-}  // namespace
+int reserve_space(int descriptor, std::int64_t offset, std::int64_t bytes) {
+  // Going past this limit would raise a signal.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
+                      static_cast<rlim_t>(offset) + bytes > limit.rlim_cur) {
+    return EFBIG;
+  }
+  return posix_fallocate(descriptor, offset, std::max<std::int64_t>(bytes, 1));
+}
 
 SpillFile::SpillFile(const std::filesystem::path& folder, std::int64_t bytes)
     : bytes_(static_cast<std::size_t>(std::max<std::int64_t>(bytes, 1))) {
   const std::string verb = concat("spill ", format_bytes(bytes), " to");
-  // Going past this limit would raise a signal.
-  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes_ > limit.rlim_cur)
-    fail_to(verb, folder, EFBIG);
   const int descriptor = open_nameless(folder);
   if (descriptor < 0) fail_to(verb, folder);
-  int error = posix_fallocate(descriptor, 0, static_cast<off_t>(bytes_));
+  int error = reserve_space(descriptor, 0, bytes);
   if (error == 0) {
     data_ = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
     if (data_ == MAP_FAILED) error = errno;

@@ -6,6 +6,11 @@
 
 namespace koila {
 
+/// A new file in `folder` that has no name. As `open` does, it returns a descriptor or -1.
+int open_nameless(const std::filesystem::path& folder);
+/// Takes disk space for a part of a file. Returns 0, or else the error's number.
+int reserve_space(int descriptor, std::int64_t offset, std::int64_t bytes);
+
 /// Memory that is backed by a file with no name, so nothing is left behind however the process
 /// ends. The system writes it out, and reads ahead, while kernels run.
 class SpillFile {

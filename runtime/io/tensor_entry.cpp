@@ -10,12 +10,12 @@ namespace koila {
 static_assert(std::endian::native == std::endian::little,
               "tensors are copied to and from files as they are");
 
-std::int64_t checked_bytes(const std::string& name, DType dtype,
+std::int64_t checked_bytes(const std::string& name, std::int64_t element_bytes,
                            const std::vector<std::int64_t>& shape) {
   if (shape.size() > kMaxFileRank) {
     fail("'", name, "' has ", shape.size(), " dimensions, and the limit is ", kMaxFileRank);
   }
-  std::int64_t bytes = element_bytes(dtype);
+  std::int64_t bytes = element_bytes;
   for (const std::int64_t size : shape) {
     if (size < 0) fail("'", name, "' has the negative size ", size);
     if (size > 0 && __builtin_mul_overflow(bytes, size, &bytes)) {

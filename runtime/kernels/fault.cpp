@@ -6,7 +6,9 @@ namespace koila {
 
 void raise_fault(const Fault& fault) {
   if (fault.kind == Fault::Kind::index) {
-    fail("index ", fault.index, " is out of range for a dimension of size ", fault.size);
+    throw IndexError(
+        concat("index ", fault.index, " is out of range for a dimension of size ", fault.size),
+        fault.index);
   }
   if (fault.kind == Fault::Kind::division) {
     fail("integer division by zero");

@@ -89,6 +89,13 @@ def shell(tmp_path):
     return Shell(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def module_shell(tmp_path_factory):
+    """For files that a module's tests share."""
+    torch.manual_seed(0)
+    return Shell(tmp_path_factory.mktemp("module"))
+
+
 @pytest.fixture
 def digits(shell):
     """A shell that has plan.json, the digits model for batches of 256 in a small budget."""

@@ -317,7 +317,7 @@ def test_bad_data_is_refused(shell):
         ({"x": X[:0], "target": TARGET[:0]}, ["0 samples"]),
         ({"x": X.flatten(), "target": TARGET}, ["'x'", "[300]"]),
         ({"x": X[:, :5].contiguous(), "target": TARGET}, ["5", "6"]),
-        ({"x": X, "target": TARGET.float()}, ["'target' is f32"]),
+        ({"x": X, "target": TARGET + 0.5}, ["'target'", "whole numbers"]),
         ({"x": X, "target": TARGET * 0 + 77}, ["77"]),
         ({"x": X * math.nan, "target": TARGET}, ["step 1", "not finite"]),
     ]:

@@ -19,7 +19,8 @@ set_source_files_properties(report/html_view.cpp PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
 # `koila run` and `koila train`, which need no compiler.
-koila_library(driver_run STATIC run ON runtime USES nlohmann_json::nlohmann_json)
+koila_library(driver_data STATIC data ON runtime)
+koila_library(driver_run STATIC run ON driver_data USES nlohmann_json::nlohmann_json)
 koila_library(driver_train STATIC train ON driver_run USES nlohmann_json::nlohmann_json)
 if(NOT KOILA_COMPILER)
   return()

@@ -14,8 +14,7 @@ void add_run_command(CLI::App& app) {
   const auto command = std::make_shared<RunCommand>();
   CLI::App& run = *app.add_subcommand("run", "Run steps on one batch, updating no parameter");
   run.add_option("plan", command->plan, "A plan that koilac wrote")->required();
-  run.add_option("--inputs", command->inputs, "A safetensors file with a tensor for each input")
-      ->required();
+  run.add_option("--inputs", command->inputs, kSourceHelp)->required()->allow_extra_args(false);
   run.add_option("--out", command->out, "The safetensors file for the loss, gradients and outputs")
       ->required();
   run.add_option("--steps", command->steps, "How often to run the batch")

@@ -59,9 +59,7 @@ void add_train_command(CLI::App& app) {
   const auto options = std::make_shared<TrainOptions>();
   CLI::App* command = app.add_subcommand("train", "Train a plan's weights on a data set");
   command->add_option("plan", options->plan, "A plan that holds its loss")->required();
-  command->add_option("--data", options->data, "A safetensors file, or INPUT=FILE.npy; repeatable")
-      ->required()
-      ->allow_extra_args(false);
+  command->add_option("--data", options->data, kSourceHelp)->required()->allow_extra_args(false);
   command->add_option("--checkpoint", options->checkpoint, "Where the run is saved")->required();
   command->add_flag("--resume", options->resume, "Go on from the checkpoint, if it exists");
   command

@@ -11,6 +11,7 @@
 #include "runtime/cost/simulate.h"
 #include "runtime/io/npy.h"
 #include "runtime/io/safetensors.h"
+#include "runtime/io/torch_save.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/support/budget.h"
 #include "runtime/support/fail.h"
@@ -75,9 +76,20 @@ void read_safetensors(std::string_view bytes) {
 }
 
 void read_npy(std::string_view bytes) {
-  const TensorEntry entry = read_npy_header(InputFile(file_with(bytes)));
+  const StoredArray array = read_npy_header(InputFile(file_with(bytes)), 0, std::ssize(bytes));
   insist("the array of a .npy file",
-         [&] { return entry.offset + entry.bytes == std::ssize(bytes); });
+         [&] { return array.offset + array.bytes() == std::ssize(bytes); });
+}
+
+void read_saved_data(std::string_view bytes) {
+  const InputFile file(file_with(bytes));
+  for (const auto& [name, array] : read_torch_save(file, read_zip_directory(file))) {
+    if (!array || array->bytes() == 0) continue;
+    std::int64_t last = array->offset;
+    for (std::size_t d = 0; d < array->shape.size(); ++d)
+      last += (array->shape[d] - 1) * array->strides[d] * array->type.bytes;
+    insist("a tensor from torch.save", [&] { return last + array->type.bytes <= file.size(); });
+  }
 }
 
 void check_imported(const Graph& graph) {
@@ -113,7 +125,7 @@ bool accepts(std::string_view parser, std::string_view bytes) {
       {"size", read_size}, {"plan", read_plan_text},
       {"ir", read_ir},     {"safetensors", read_safetensors},
       {"npy", read_npy},   {"pt2", read_pt2},
-      {"onnx", read_onnx}};
+      {"onnx", read_onnx}, {"pt", read_saved_data}};
   try {
     readers.at(parser)(bytes);
     return true;

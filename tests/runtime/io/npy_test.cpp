@@ -14,9 +14,9 @@ std::string npy(const char* descr, const char* order, const char* shape, int ver
                 std::string(version == 1 ? 1 : 3, '\0'), header, "12345678");
 }
 
-TensorEntry header_of(const std::string& content) {
+StoredArray header_of(const std::string& content) {
   ScratchFolder folder;
-  return read_npy_header(InputFile(folder.write("labels.npy", content)));
+  return read_npy_header(InputFile(folder.write("labels.npy", content)), 0, std::ssize(content));
 }
 
 void check_npy_refused(const std::string& content, const char* reason) {
@@ -26,26 +26,28 @@ void check_npy_refused(const std::string& content, const char* reason) {
 TEST_CASE("a .npy header of any version gives the array's place") {
   for (const int version : {1, 2, 3}) {
     const std::string content = npy("'<i2'", "False", "(2, 2)", version);
-    const TensorEntry entry = header_of(content);
-    CHECK(entry.name == "labels");
-    CHECK(entry.dtype == DType::i16);
-    CHECK(entry.shape == std::vector<std::int64_t>{2, 2});
-    CHECK(content.substr(entry.offset, entry.bytes) == "12345678");
+    const StoredArray array = header_of(content);
+    CHECK(array.type == number_type(DType::i16));
+    CHECK(array.shape == std::vector<std::int64_t>{2, 2});
+    CHECK(array.is_contiguous());
+    CHECK(content.substr(array.offset, array.bytes()) == "12345678");
   }
+  const StoredArray fortran = header_of(npy("'>u2'", "True", "(2, 1, 2)"));
+  CHECK(concat(fortran.type) == "big-endian u16");
+  CHECK(fortran.strides == std::vector<std::int64_t>{1, 2, 2});
   CHECK(header_of(npy("'|u1'", "False", "(8,)")).shape == std::vector<std::int64_t>{8});
   CHECK(header_of(npy("'<f8'", "False", "()")).shape.empty());
 }
 
 TEST_CASE("a .npy file that would be misread is refused") {
-  check_npy_refused("", "labels.npy as a .npy file: it is empty");
-  check_npy_refused("PK......", ".npz");
-  check_npy_refused("1, 2, 3, 4", "another format");
+  check_npy_refused("", "it is empty");
+  check_npy_refused("1, 2, 3, 4", "not a .npy file");
   check_npy_refused(npy("'<f4'", "False", "(2,)", 4), "version 4");
   check_npy_refused(npy("'<f4'", "False", "(2,)").substr(0, 30), "cut short");
-  check_npy_refused(npy("'>f4'", "False", "(2,)"), "'>f4'");
+  check_npy_refused(npy("'<c8'", "False", "(1,)"), "'<c8'");
   check_npy_refused(npy("'|O'", "False", "(1,)"), "'|O'");
   check_npy_refused(npy("[('a', '<f4')]", "False", "(2,)"), "no plain 'descr'");
-  check_npy_refused(npy("'<i2'", "True", "(2, 2)"), "Fortran");
+  check_npy_refused(npy("'<i2'", "1", "(2, 2)"), "fortran_order");
   check_npy_refused(npy("'<f4'", "False", "(3,)"), "needs 12 bytes, and it has 8");
   check_npy_refused(npy("'<f4'", "False", "(-1, -2)"), "negative");
   check_npy_refused(npy("'<f4'", "False", "(2x,)"), "'2x'");

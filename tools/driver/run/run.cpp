@@ -1,6 +1,7 @@
 #include "tools/driver/run/run.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <chrono>
@@ -14,9 +15,12 @@
 #include "runtime/distributed/write_together.h"
 #include "runtime/execute/profile.h"
 #include "runtime/execute/tensor_file.h"
+#include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/ranks.h"
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/fail.h"
+#include "tools/driver/data/column.h"
+#include "tools/driver/data/data_files.h"
 #include "tools/driver/run/rank.h"
 
 namespace koila {
@@ -33,6 +37,26 @@ struct RankFigures {
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(RankFigures, budget_bytes, peak_bytes,
                                                   planned_peak_bytes, chunks, sent_bytes)
+
+/// Of the plan's inputs and its outputs' gradients, those that the files have.
+std::vector<Column> columns_in(DataFiles& files, const Runner& runner,
+                               const std::filesystem::path& folder) {
+  std::vector<InputInfo> wanted = runner.inputs();
+  for (const Buffer& buffer : runner.engine().plan().main.buffers) {
+    if (buffer.role != Role::output_gradient) continue;
+    wanted.push_back({"grad/" + buffer.name, scalar_type_of(buffer.dtype)});
+    for (const Size& size : buffer.shape)
+      wanted.back().shape.push_back(size.constant().value_or(-1));
+  }
+  files.name_arrays(wanted);
+  ScratchFile scratch(folder);
+  std::vector<Column> columns;
+  for (const InputInfo& input : wanted) {
+    std::vector<Shard> shards = files.shards(input.name, scratch);
+    if (!shards.empty()) columns.emplace_back(input, std::move(shards));
+  }
+  return columns;
+}
 
 NamedTensors own_part(NamedTensors inputs, const Runner& runner, const Rank& rank) {
   for (const Buffer& buffer : runner.engine().plan().main.buffers) {
@@ -111,15 +135,22 @@ void run_rank(const RunCommand& command, const Rank& rank) {
   std::optional<AtomicFile> trace;
   if (rank.leads() && !command.trace.empty()) trace.emplace(command.trace);
 
-  const NamedTensors batch = map_tensors(command.inputs).tensors;
+  // First, so that a budget of "auto" leaves room for their mappings.
+  DataFiles files(command.inputs, DataFiles::Use::whole);
   Runner runner = rank.load(command.plan, {.budget = command.budget, .seed = command.seed}, false);
   rank.protect_inputs();
-  runner.engine().stream_outputs_to(stream_folder(command.out, out));
+  const std::filesystem::path folder = stream_folder(command.out, out);
+  runner.engine().stream_outputs_to(folder);
+  const std::vector<Column> columns = columns_in(files, runner, folder);
+  NamedTensors batch;
+  // The step needs only the names of the others, to tell of one that is misspelt.
+  for (const std::string& name : files.names()) batch[name] = at::empty({0});
+  for (const Column& column : columns) batch[column.name()] = column.whole(folder);
   const NamedTensors inputs = own_part(batch, runner, rank);
   Group& group = rank.group();
   if (group.size() > 1) {
     rank.agree_on(
-        {concat("--steps ", command.steps), "--inputs with the digest " + digest_of(batch)});
+        {concat("--steps ", command.steps), "--inputs with the digest " + files.checksum()});
   }
 
   Profile profile;
@@ -131,7 +162,11 @@ void run_rank(const RunCommand& command, const Rank& rank) {
     report = {};  // or this step would start with the last one's results still held
     sent_before = group.sent_bytes();
     const auto start = std::chrono::steady_clock::now();
-    report = run_step(runner, inputs, command.profile || trace ? &profile : nullptr);
+    try {
+      report = run_step(runner, inputs, command.profile || trace ? &profile : nullptr);
+    } catch (const IndexError& error) {
+      fail_with_rows(error, columns, batch, {});
+    }
     seconds.push_back(
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     restarts += report.restarts;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "tools/driver/run/rank_options.h"
 
@@ -10,7 +11,7 @@ namespace koila {
 /// The arguments of `koila run`. An empty string is an option that was not given.
 struct RunCommand {
   std::string plan;
-  std::string inputs;
+  std::vector<std::string> inputs;
   std::string out;
   std::string budget;
   std::string trace;

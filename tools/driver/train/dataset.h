@@ -1,14 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "koila/runner.h"
-#include "runtime/io/input_file.h"
-#include "runtime/io/tensor_entry.h"
+#include "tools/driver/data/column.h"
 
 namespace koila {
 
@@ -16,27 +14,24 @@ namespace koila {
 /// since mapped pages would count against the process's resident size and its address space.
 class Dataset {
  public:
-  /// A source is a safetensors file, "NAME=FILE.npy", or "NAME.npy". Together they hold a tensor
-  /// for each input. Samples lie along the first axis; an input whose first size is fixed goes
-  /// whole into every batch. Given a folder, a large batch lies in a file there, so it can stream.
+  /// The sources are those of DataFiles. Together they hold a tensor for each input. Samples lie
+  /// along the first axis; an input whose first size is fixed goes whole into every batch. Given a
+  /// folder, a large batch lies in a file there, so it can stream.
   Dataset(const std::vector<std::string>& sources, const std::vector<InputInfo>& inputs,
           std::string spill_folder);
 
   [[nodiscard]] std::int64_t size() const { return size_; }
   /// In the types that the plan takes.
   [[nodiscard]] NamedTensors batch(std::span<const std::int64_t> rows) const;
+  /// The runner's step on that batch. The error for a bad index names its row.
+  StepResult step(Runner& runner, const NamedTensors& batch,
+                  std::span<const std::int64_t> rows) const;
   [[nodiscard]] NamedShapes shapes(std::int64_t rows) const;
   /// The names, types and shapes.
   [[nodiscard]] std::string describe() const;
   /// Those, and a checksum of every byte, which takes one pass over the files.
   [[nodiscard]] std::string fingerprint() const;
 
-  struct Column {
-    std::shared_ptr<const InputFile> file;
-    TensorEntry entry;
-    at::ScalarType dtype = at::kFloat;  // the input's
-    bool per_sample = true;
-  };
   [[nodiscard]] const std::vector<Column>& columns() const { return columns_; }
 
  private:

@@ -11,11 +11,12 @@ namespace koila {
 std::string sampled_digest(const Dataset& data) {
   constexpr std::int64_t kProbes = 64;
   std::uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
-  for (const Dataset::Column& column : data.columns()) {
-    const TensorEntry& entry = column.entry;
-    std::vector<std::byte> probe(std::min<std::int64_t>(entry.bytes, 1024));
+  for (const Column& column : data.columns()) {
+    const Shard& shard = column.shards()[0];  // version 1 took no more
+    const std::int64_t bytes = shard.array.bytes();
+    std::vector<std::byte> probe(std::min<std::int64_t>(bytes, 1024));
     for (std::int64_t i = 0; i <= kProbes; ++i) {
-      column.file->read(entry.offset + ((entry.bytes - std::ssize(probe)) / kProbes * i), probe);
+      shard.file->read(shard.array.offset + ((bytes - std::ssize(probe)) / kProbes * i), probe);
       for (const std::byte byte : probe)
         hash = (hash ^ static_cast<std::uint64_t>(byte)) * 0x100000001b3;
     }

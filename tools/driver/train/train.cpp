@@ -179,7 +179,8 @@ class Trainer {
     const auto [first, length] = rank_.part(runner_, report.samples);
     LossScaler& scaler = state_.scaler;
     if (runner_.scales_loss()) runner_.set_loss_scale(report.loss_scale = scaler.scale);
-    report.loss = runner_.step(data_.batch(rows.subspan(first, length))).loss.item<double>();
+    rows = rows.subspan(first, length);
+    report.loss = data_.step(runner_, data_.batch(rows), rows).loss.item<double>();
     if (!std::isfinite(report.loss)) refuse_step("loss", report);
     // Every rank gets the same norm, so all skip the same steps.
     report.gradient_norm =

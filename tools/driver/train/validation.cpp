@@ -36,8 +36,9 @@ Validation validate(Runner& runner, const Dataset& data, const Samples& rows, st
   for (std::int64_t start = 0; start < validation.samples; start += batch) {
     const std::int64_t count = std::min(batch, validation.samples - start);
     const auto [first, length] = rank.part(runner, count);
-    const NamedTensors inputs = data.batch(std::span(rows).subspan(start + first, length));
-    const StepResult result = runner.step(inputs);
+    const auto own = std::span(rows).subspan(start + first, length);
+    const NamedTensors inputs = data.batch(own);
+    const StepResult result = data.step(runner, inputs, own);
     validation.loss += result.loss.item<double>() * static_cast<double>(count);
 
     const auto target = inputs.find("target");
