@@ -22,6 +22,11 @@ class Propagation {
     result_.seeds.resize(flow.size());
     for (std::size_t i = 0; i < seeds.size(); ++i) {
       result_.seed_names.push_back(seeds[i].name);
+      const auto same_batch = [&](const Seed& other) {
+        return &other == &seeds[i] ||
+               (!flow.producer(seeds[i].value) && other.cut.part == seeds[i].cut.part);
+      };
+      priorities_.push_back(std::ranges::find_if(seeds, same_batch) - seeds.begin());
       if (!flow.producer(seeds[i].value)) sliced_[index(seeds[i].value)] = {{seeds[i].cut, i}};
       ask_for(seeds[i].value, seeds[i].cut, i);
     }
@@ -75,7 +80,8 @@ class Propagation {
     const Node& node = flow_.node(n);
     const auto& operands = node.operands;
     std::optional<Split> best;
-    std::pair<std::size_t, std::int64_t> rank;  // the least wins
+    using Rank = std::tuple<std::size_t, std::int64_t, std::size_t>;  // the least wins
+    Rank rank;
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const auto& have = sliced_[index(flow_.root(operands[i]))];
       if (!have) continue;
@@ -83,18 +89,19 @@ class Propagation {
       const auto split =
           cut ? split_for(flow_.factors(n), flow_.factors(n).operands[i], *cut) : std::nullopt;
       if (!split || split == best) continue;
-      std::pair<std::size_t, std::int64_t> own{have->seed, 0};
+      std::int64_t bytes = 0;
       for (std::size_t j = 0; j < operands.size(); ++j) {
-        if (arrives_sliced(n, j, *split)) own.second -= flow_.bytes(flow_.root(operands[j]));
+        if (arrives_sliced(n, j, *split)) bytes += flow_.bytes(flow_.root(operands[j]));
       }
       // Merging by a rule costs more than adding, so results that need none count too.
       for (std::size_t j = 0; node.op->merge && j < node.results.size(); ++j) {
         if (cut_by(flow_.factors(n), flow_.factors(n).results[j], *split))
-          own.second -= flow_.bytes(node.results[j]);
+          bytes += flow_.bytes(node.results[j]);
       }
+      const Rank own{priorities_[have->seed], -bytes, have->seed};
       if (!best || own < rank) std::tie(best, rank) = std::pair(split, own);
     }
-    if (best) assign(n, *best, rank.first);
+    if (best) assign(n, *best, std::get<2>(rank));
   }
 
   void ask_for(ValueId root, const Cut& cut, std::size_t seed) {
@@ -153,6 +160,8 @@ class Propagation {
 
   const Dataflow& flow_;
   std::vector<std::optional<Sliced>> sliced_;  // by root value
+  /// By seed. Inputs with one batch rank alike, or a small operand from the first would decide.
+  std::vector<std::size_t> priorities_;
   Splitting result_;
   bool changed_ = false;
 };

@@ -41,8 +41,9 @@ struct Splitting {
 };
 
 /// Follows factors from the seeds, forwards and backwards, one use at a time. Where seeds meet, the
-/// earlier one wins. Any result is correct, since each edge on which the two ends disagree is a
-/// barrier: propagation only decides how few of those there are.
+/// earlier one wins, but inputs with one batch size are equals. Any result is correct, since each
+/// edge on which the two ends disagree is a barrier: propagation only decides how few of those
+/// there are.
 Splitting propagate(const Dataflow& flow, const std::vector<Seed>& seeds);
 
 /// The batch axes of the inputs.

@@ -144,6 +144,22 @@ TEST_CASE("a plan for a small batch does not hold all pairs of a large one") {
   CHECK(leanest(setting_of(plan)).peak_bytes < std::int64_t{65536} * 65536 * 4 / 8);
 }
 
+TEST_CASE("a gradient of all pairs that comes from another input adds to both sides in chunks") {
+  const Plan plan = plan_of(parse_graph(R"(dim N = 2048
+    %x = input "x" : f32[N, 4] batch_axis 0
+    %teacher = input "teacher" : f32[N, 4] batch_axis 0
+    %w = parameter "w" : f32[4, 4]
+    %h = aten::matmul(%x, %w)
+    %ht = aten::permute(%h) {dims=[1, 0]}
+    %ours = aten::matmul(%h, %ht)
+    %tt = aten::permute(%teacher) {dims=[1, 0]}
+    %theirs = aten::matmul(%teacher, %tt)
+    %y = aten::mul(%theirs, %ours)
+    %s = aten::sum(%y) {dims=[0, 1]}
+    output "loss" = %s)"));
+  CHECK(leanest(setting_of(plan)).peak_bytes < 2048 * 2048 * 4 / 8);
+}
+
 TEST_CASE("the floor is the same at any budget, and a byte less is refused") {
   const Graph graph =
       model("%m, %v = koila::moments(%h) {dims=[0]}  %d = aten::sub(%h, %m)  %y = aten::sin(%d)");
