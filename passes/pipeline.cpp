@@ -17,6 +17,7 @@
 #include "passes/transform/pullbacks.h"
 #include "passes/transform/rewriter.h"
 #include "passes/transform/simplify.h"
+#include "passes/transform/skip_rows.h"
 #include "passes/transform/split_accumulation.h"
 #include "runtime/cost/placement.h"
 #include "runtime/cost/simulate.h"
@@ -63,6 +64,12 @@ const std::vector<Pass>& passes() {
       {"simplify-step", optional_pass<simplify>},
       {"distribute", [](Graph graph, const PlanOptions& options,
                         bool) { return split_accumulation(std::move(graph), options.ranks > 0); }},
+      {"skip",
+       [](Graph graph, const PlanOptions& options, bool) {
+         // A pipeline's first stage has no labels.
+         if (options.rewrite && options.stages == 1) graph = skip_rows(std::move(graph));
+         return graph;
+       }},
       {"pin", [](Graph graph, const PlanOptions&, bool) { return pin(std::move(graph)); }},
       {"share",
        [](Graph graph, const PlanOptions& options, bool) {

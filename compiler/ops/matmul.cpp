@@ -2,7 +2,7 @@
 
 #include "compiler/ops/families.h"
 #include "compiler/ops/math.h"
-#include "runtime/cost/scratch.h"
+#include "runtime/cost/masked_scratch.h"
 
 namespace koila {
 namespace {
@@ -60,6 +60,44 @@ void lower_matmul(Lowering& l) {
   l.call("koila::matmul", {out.view, a, b, bias, out.add},
          matmul_scratch(l.out().dtype, l.out().shape, a.shape.back()));
 }
+
+// Masked products take two matrices, a boolean for each row, and perhaps a bias. The rows are the
+// first matrix's and the result's, which is zero in the others. If "summed", they are the second's.
+
+std::vector<Type> masked_types(const Typing& s) {
+  const bool summed = s.get<bool>("summed");
+  s.operands(3, summed ? 3 : 4);
+  if (s.rank() != 2 || s.rank(1) != 2 || s.in(2).dtype != DType::boolean)
+    fail("it takes two matrices and a boolean mask");
+  s.same(s.in(0).shape[1], s.in(1).shape[0]);
+  s.same(s.in(2).shape, Shape{s.in(0).shape[summed ? 1 : 0]});
+  if (s.arity() == 4) s.same(s.in(3).shape, Shape{s.in(1).shape[1]});
+  return {{s.floating({0, 1, 3}), {s.in(0).shape[0], s.in(1).shape[1]}}};
+}
+
+/// m k, k n, m or k, n -> m n
+Factors masked_factors(const Signature& s) {
+  Factors factors = s.parallel(s.out().shape);
+  const int k =
+      factors.add(s.in(0).shape[1], s.arity() == 4 ? Factor::Kind::whole : Factor::Kind::reduce);
+  factors.operands[0][1] = factors.operands[1][0] = {k};
+  factors.operands[2] = {{s.get<bool>("summed") ? k : 0}};
+  return factors;
+}
+
+void lower_masked(Lowering& l) {
+  const View a = matrix_operand(l, 0);
+  const View b = matrix_operand(l, 1);
+  const View mask = l.operand(2, {0});
+  const Argument bias = l.arity() == 4 ? Argument(l.operand(3, {0})) : Argument();
+  const bool summed = l.get<bool>("summed");
+  const Destination out =
+      l.result(0, l.preferred(0).value_or(row_major(2)), {is_matrix, l.arity() == 3});
+  l.call("koila::masked_matmul", {out.view, a, b, bias, mask, l.repeats(2), summed, out.add},
+         masked_matmul_scratch(l.out().dtype, l.out().shape, a.shape[1], summed));
+}
+
+Size matmul_flops(const Signature& s) { return product(s.out().shape) * s.in(0).shape.back() * 2; }
 
 // Grouped products. The last operand has each row's group, so a chunk need not know where it
 // starts. A row whose number is no group's counts as zeros.
@@ -156,14 +194,24 @@ void define_matmul(OperatorTable& table) {
                 all.insert(all.end(), bias.begin(), bias.end());
                 return all;
               },
-          .flops =
-              [](const Signature& s) { return product(s.out().shape) * s.in(0).shape.back() * 2; },
+          .flops = matmul_flops,
           .combiner = Sink::sum,
           .lower = lower_matmul,
           .builtin = Builtin::matmul,
           .samples = {{{f32({5, 3}), f32({3, 4})}},
                       {{f32({5, 3}), f32({3, 4}), f32({4})}},
                       {{f32({3, 1, 5, 3}), f32({3, 4, 3, 4})}}}});
+  const Type mask{DType::boolean, {40}};
+  define(table, {.name = "koila::masked_matmul",
+                 .types = masked_types,
+                 .factors = masked_factors,
+                 .whole = "sums over it",
+                 .flops = matmul_flops,
+                 .combiner = Sink::sum,
+                 .lower = lower_masked,
+                 .samples = {{{f32({40, 3}), f32({3, 4}), mask}, {{"summed", false}}},
+                             {{f32({40, 3}), f32({3, 4}), mask, f32({4})}, {{"summed", false}}},
+                             {{f32({3, 40}), f32({40, 4}), mask}, {{"summed", true}}}}});
 }
 
 Expr matmul(Expr a, Expr b) {

@@ -1,6 +1,7 @@
 // Registers the kernels with LibTorch's dispatcher, as koila::NAME.
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -9,6 +10,7 @@
 
 #include "runtime/kernels/kernels.h"
 #include "runtime/kernels/map.h"
+#include "runtime/kernels/masked_matmul.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/machine.h"
 
@@ -130,6 +132,32 @@ void grouped(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& 
          std::span(on_host.const_data_ptr<std::int64_t>(), on_host.numel()), accumulate);
 }
 
+/// The host launches the products, so it waits for `mask`, unless that `repeats` the last call's.
+/// Another step may have run on this thread meanwhile, but not with a mask at the same address.
+void masked(const Tensor& out, const Tensor& a, const Tensor& b, const MaybeTensor& bias,
+            const Tensor& mask, bool repeats, bool summed, bool accumulate) {
+  thread_local const void* address = nullptr;
+  thread_local LiveRows live;
+  const Launch on(out);
+  const Array given = on(mask);
+  require(given.dtype == DType::boolean && given.sizes.size() == 1 && is_contiguous(given),
+          "a masked product needs a contiguous vector of booleans, not ", given);
+  if (!repeats || address != given.data || live.size() != mask.numel()) {
+    const Tensor on_host = mask.cpu();
+    live = LiveRows(std::span(static_cast<const std::uint8_t*>(on_host.const_data_ptr()),
+                              static_cast<std::size_t>(mask.numel())));
+    address = given.data;
+  }
+  std::vector<std::int64_t> rows;
+  MaybeTensor positions;
+  if (live.is_scattered()) {
+    rows = live.positions();
+    positions = at::from_blob(rows.data(), {std::ssize(rows), 1}, at::kLong).to(out.device());
+  }
+  masked_matmul(on.backend(), on(out), on(a), on(b), on(bias), live, on(positions), summed,
+                accumulate);
+}
+
 void conv(const Tensor& out, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
           IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, std::int64_t groups) {
   const Launch on(out);
@@ -193,6 +221,10 @@ TORCH_LIBRARY(koila, library) {
       map_tensors);
   define("matmul(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias, bool accumulate) -> ()",
          OnTensors<matmul>::call);
+  define(
+      "masked_matmul(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias, Tensor mask, bool repeats, "
+      "bool summed, bool accumulate) -> ()",
+      masked);
   define("grouped_matmul(Tensor(a!) out, Tensor a, Tensor b, Tensor groups, bool accumulate) -> ()",
          grouped<grouped_matmul>);
   define("grouped_outer(Tensor(a!) out, Tensor a, Tensor b, Tensor groups, bool accumulate) -> ()",

@@ -192,6 +192,12 @@ const std::map<std::string, Tensors (*)(U)>& references() {
        [](U u) {
          return T{at::einsum("mk,mn,mg->gkn", {u.x[0], u.x[1], membership(u, u.size("groups"))})};
        }},
+      {"koila::masked_matmul",
+       [](U u) {
+         const at::Tensor mask = u.x[2].unsqueeze(1);
+         if (u.get<bool>("summed")) return T{u.x[0].mm(u.x[1] * mask)};
+         return T{(u.x.size() > 3 ? u.x[3].addmm(u.x[0], u.x[1]) : u.x[0].mm(u.x[1])) * mask};
+       }},
       {"koila::max_pool",
        [](U u) {
          const auto [values, indices] = at::max_pool2d_with_indices(

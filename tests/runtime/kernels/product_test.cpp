@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "runtime/cost/scratch.h"
+#include "runtime/cost/masked_scratch.h"
 #include "runtime/kernels/tensor_types.h"
 #include "tests/runtime/kernels/harness.h"
 
@@ -52,6 +52,46 @@ TEST_CASE("matmul agrees with ATen in any layout, within its scratch") {
           bytes_of(matmul_scratch(dtype_of(type), shape_of(out), k)));
     CHECK(close(out, expected));
   }
+}
+
+TEST_CASE("masked_matmul leaves out the rows of its mask, whatever they hold") {
+  Dice dice;
+  for (int trial = 0; trial < 60; ++trial) {
+    const auto type = dice.pick(kTypes);
+    const std::int64_t rows = dice.pick({0, 1, 9, 70, 300});
+    const auto [m, n] = std::array{dice.pick({1, 7, 48}), dice.pick({1, 7, 48})};
+    // No row, all, a few runs, and many.
+    const std::int64_t run_length = dice.pick({1, 1, 40});
+    const Tensor mask = at::rand({rows})
+                            .repeat_interleave(run_length)
+                            .narrow(0, 0, rows)
+                            .lt(dice.pick(std::array{0.0, 0.2, 0.6, 0.6, 1.0}));
+    const auto masked = [&](const Tensor& x, double other) {
+      return x.masked_fill(mask.logical_not().unsqueeze(1), other);
+    };
+    const auto any_layout = [&](const Tensor& x) {
+      return dice.flip() ? x.contiguous() : x.t().contiguous().t();
+    };
+    const bool summed = dice.flip();
+    const bool accumulate = dice.flip();
+    const Tensor x = normal({rows, m}, type);
+    const Tensor y = normal({summed ? rows : m, n}, type);
+    const Tensor bias = !summed && dice.flip() ? normal({n}, type) : Tensor();
+    const Tensor out =
+        any_layout(start({summed ? m : rows, n}, total_type(dice, type), accumulate));
+    Tensor expected = (summed ? masked(x, 0).t() : x).to(at::kDouble).mm(y.to(at::kDouble));
+    if (!summed) expected = masked(bias.defined() ? expected + bias : expected, 0);
+    expected = expected + out.nan_to_num(0);
+    const Tensor a = any_layout(summed ? masked(x, NAN).t() : masked(x, NAN));
+    const Tensor b = any_layout(summed ? masked(y, NAN) : y);
+    INFO("trial ", trial, ": ", type, " ", out.sizes(), " of ", rows, " rows");
+    CHECK(run("masked_matmul", {out, a, b, bias, mask, false, summed, accumulate}) <=
+          bytes_of(masked_matmul_scratch(dtype_of(type), shape_of(out), a.size(1), summed)));
+    CHECK(close(out, expected));
+  }
+  CHECK(error_of("masked_matmul", {at::empty({2, 4}), at::ones({2, 3}), at::ones({3, 4}), Tensor(),
+                                   at::ones({3}, at::kBool), false, false, false}) ==
+        "a masked product of 3 rows cannot multiply f32[2, 3] by f32[3, 4] into f32[2, 4]");
 }
 
 TEST_CASE("matmul refuses operands that do not fit") {

@@ -1,0 +1,232 @@
+"""Padded and ignored rows are skipped, and the result is still the whole batch's.
+
+To show that a row is skipped, Koila is given NaN in it, and PyTorch an ordinary number.
+"""
+
+import copy
+import os
+
+import koila
+import pytest
+import torch
+import torch.nn.functional as F
+from fitting import close, same_state
+from safetensors.torch import load_file
+from torch import nn
+
+DEVICE = os.environ.get("KOILA_TEST_DEVICE", "cpu")
+HEADS, WIDTH, LENGTH, CLASSES = 2, 128, 40, 24
+
+
+def columns(real):
+    column = torch.arange(real.shape[-1], device=real.device)
+    return column[:, None], column
+
+
+def causal(q, k, v, real):
+    """Nothing hides the padding but its place at the end."""
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def padded(q, k, v, real):
+    return F.scaled_dot_product_attention(q, k, v, real)
+
+
+def window(q, k, v, real):
+    row, column = columns(real)
+    return F.scaled_dot_product_attention(q, k, v, real & (column <= row) & (row - column < 5))
+
+
+def packed(q, k, v, real):
+    row, column = columns(real)
+    document = real.cumsum(-1) // 9
+    return F.scaled_dot_product_attention(q, k, v, (document == document.mT) & (column <= row))
+
+
+def lowest(real, like):
+    return torch.where(real, 0.0, torch.finfo(like.dtype).min)
+
+
+def lowest_added(q, k, v, real):
+    return (q @ k.transpose(2, 3) / 7 + lowest(real, q)).softmax(-1) @ v
+
+
+def unfused(q, k, v, real):
+    """As with dropout, something lies between the softmax and the values."""
+    return (q @ k.mT / 7 + lowest(real, q)).softmax(-1).sin() @ v
+
+
+def masked_twice(q, k, v, real):
+    """A query that is padding sees the keys that only one of the masks hides."""
+    row, column = columns(real)
+    return (q @ k.mT / 7 + lowest(column <= row, q) + lowest(real, q)).softmax(-1).sin() @ v
+
+
+def ignored(head, x, real, labels):
+    return F.cross_entropy(head(x).flatten(0, 1), labels.flatten())
+
+
+def shifted(head, x, real, labels):
+    return F.cross_entropy(head(x)[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def scattered(head, x, real, labels):
+    return ignored(head, x, real, labels.where(labels % 3 == 0, -100))
+
+
+def multiplied(head, x, real, labels):
+    """The zeros of a skipped row have no direction, so this is NaN there."""
+    y = head(x)
+    each = (y / y.square().sum(-1, keepdim=True).sqrt()).sin().sum(-1)
+    return (each * real).sum() / real.sum()
+
+
+def first_token(head, x, real, labels):
+    return head(x[:, 0]).sin().mean()
+
+
+def last_token(head, x, real, labels):
+    return head(x[torch.arange(len(x), device=x.device), real.sum(1) - 1]).sin().mean()
+
+
+def gathered(head, x, real, labels):
+    return head(x.gather(1, (real.sum(1) - 1)[:, None, None].expand(-1, 1, WIDTH))).sin().mean()
+
+
+def every_token(head, x, real, labels):
+    return head(x).sin().mean()
+
+
+class Transformer(nn.Module):
+    def __init__(self, attend, loss):
+        super().__init__()
+        self.attend, self.loss = attend, loss
+        self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.embed = nn.Linear(WIDTH, WIDTH)
+        self.into = nn.ModuleList(nn.Linear(WIDTH, 3 * WIDTH) for _ in range(2))
+        self.out = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2))
+
+    def hidden(self, x, real):
+        x = self.embed(x)
+        for into, out in zip(self.into, self.out, strict=True):
+            q, k, v = into(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+            mixed = self.attend(q, k, v, real[:, None, None])
+            x = x + F.gelu(out(mixed.transpose(1, 2).flatten(2)))
+        return x
+
+    def forward(self, x, real, labels):
+        return self.loss(self.head, self.hidden(x, real), real, labels)
+
+
+def batch_of(lengths, length=LENGTH):
+    position, lengths = torch.arange(length), torch.tensor(lengths)[:, None]
+    real = position < lengths
+    labels = torch.randint(CLASSES, real.shape).where(real & (position > lengths // 3), -100)
+    return [each.to(DEVICE) for each in (torch.randn(*real.shape, WIDTH), real, labels)]
+
+
+def poisoned(x, real, labels):
+    return x.masked_fill(~real[..., None], torch.nan), real, labels
+
+
+def step(model, *batch):
+    model.zero_grad()
+    loss = model(*batch)
+    loss.backward()
+    return loss
+
+
+def agree(fitted, plain, batch, poison=poisoned):
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        wanted = step(plain, *batch)
+    close(step(fitted, *poison(*batch)), wanted)
+    same_state(fitted, plain)
+
+
+def models(attend, loss):
+    plain = Transformer(attend, loss).to(DEVICE)
+    return koila.fit(copy.deepcopy(plain), "1GiB"), plain
+
+
+@pytest.mark.parametrize(
+    ("attend", "loss"),
+    [
+        (causal, ignored),
+        (window, shifted),
+        (packed, ignored),
+        (padded, scattered),
+        (padded, multiplied),
+        (lowest_added, first_token),
+        (unfused, ignored),
+        (causal, last_token),
+        (window, gathered),
+    ],
+)
+def test_padding_is_never_read(attend, loss):
+    agree(*models(attend, loss), batch_of([LENGTH, 23, 2]))
+
+
+@pytest.mark.parametrize(("attend", "loss"), [(causal, shifted), (padded, scattered)])
+def test_at_the_floor(attend, loss):
+    plain, batch = Transformer(attend, loss).to(DEVICE), batch_of([300, 170], 300)
+    with pytest.raises(koila.BudgetError) as refusal:
+        step(koila.fit(copy.deepcopy(plain), 1), *batch)
+    fitted = koila.fit(copy.deepcopy(plain), refusal.value.required_bytes)
+    agree(fitted, plain, batch)
+    assert max(plan.chunks for plan in fitted.plans) > 2
+
+
+def test_batches_of_any_shape_and_masks_of_any_kind():
+    fitted, plain = models(window, shifted)
+    for lengths, length in [([9, 30], 30), ([17, 5, 11], 17), ([21] * 4, 21), ([3, 26], 33)]:
+        agree(fitted, plain, batch_of(lengths, length))
+    assert len(fitted.plans) < 4
+
+
+@pytest.mark.parametrize("attend", [lowest_added, masked_twice])
+def test_padding_that_is_read_is_right(attend):
+    """The padding comes first, and one sample has nothing else."""
+    x, real, labels = batch_of([LENGTH, 23, 0])
+    agree(*models(attend, every_token), (x, real.flip(1), labels), poison=lambda *batch: batch)
+
+
+def test_an_output_is_right_where_the_loss_ignores_it():
+    (fitted, plain), (x, real, labels) = models(padded, ignored), batch_of([LENGTH, 23])
+    outputs = []
+    for model in (fitted, plain):
+        outputs.append(model.hidden(x, real))
+        ignored(model.head, outputs[-1], real, labels).backward()
+    close(*outputs)
+    same_state(fitted, plain)
+
+
+def test_a_nan_that_counts_shows():
+    (fitted, _), (x, real, labels) = models(causal, ignored), batch_of([LENGTH, 23])
+    x[1, 0] = torch.nan  # its own label is ignored, but later tokens attend to it
+    assert step(fitted, x, real, labels).isnan()
+    assert fitted.head.weight.grad.isnan().any()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the programs have GPU tests of their own")
+@pytest.mark.parametrize(("attend", "loss"), [(padded, shifted), (lowest_added, multiplied)])
+def test_from_onnx(shell, attend, loss):
+    onnx = pytest.importorskip("onnx")
+    model, batch, names = Transformer(attend, loss), batch_of([30, 12, 5]), ["x", "real", "labels"]
+    torch.onnx.export(
+        model,
+        tuple(batch),
+        shell / "model.onnx",
+        input_names=names,
+        output_names=["loss"],
+        dynamic_axes={name: {0: "batch", 1: "length"} for name in names},
+        dynamo=False,
+        do_constant_folding=False,
+    )
+    used = {each.name for each in onnx.load(shell / "model.onnx").graph.input}
+    inputs = zip(names, poisoned(*batch), strict=True)
+    shell.save("in.safetensors", **{name: x for name, x in inputs if name in used})
+    shell.run("koilac model.onnx --device cpu --example in.safetensors --chunk 2 -o plan.json")
+    shell.run("koila run plan.json --inputs in.safetensors --out out.safetensors")
+    wanted = {"loss": step(model, *batch)}
+    wanted |= {f"grad/{name}": weight.grad for name, weight in model.named_parameters()}
+    close(load_file(shell / "out.safetensors"), wanted)
