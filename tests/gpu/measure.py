@@ -92,6 +92,20 @@ def timed(label, device, model, batch, samples):
     return min(seconds), peak, take_gradient(model)
 
 
+def time_peers(device, work):
+    """The least time and memory of PyTorch and the tuned peers, and PyTorch's gradient."""
+    device.begin()
+    runs = [timed("PyTorch", device, work.model, work.batch, work.samples)]
+    for label, tuned in work.peers:
+        # One copy of the weights is on the device at a time.
+        with tuned(work.model.cpu()) as model:
+            device.begin()
+            runs.append(timed(label, device, model.to(device.name), work.batch, work.samples))
+            model.cpu()
+        work.model.to(device.name)
+    return min(run[0] for run in runs), min(run[1] for run in runs), runs[0][2]
+
+
 def exact_gradient(work):
     model = copy.deepcopy(work.model).to(work.exact)
     batch = [x.to(work.exact) if x.is_floating_point() else x for x in work.batch]
@@ -123,11 +137,11 @@ def measure(name, tiny):
     with torch.device(device.name):
         work = WORKLOADS[name](tiny)
     whole = len(work.batch[0])
-    device.begin()
-    baseline, _, pytorchs = timed("PyTorch", device, work.model, work.batch, work.samples)
+    baseline, leanest, pytorchs = time_peers(device, work)
 
     runs = []
     for limit, ratio in work.targets:
+        limit = limit or leanest - MIB
         label = f"Koila in {limit // MIB} MiB"
         try:
             fitted = koila.fit(work.model, budget=device.begin(limit))
@@ -139,7 +153,7 @@ def measure(name, tiny):
         print(fitted.plan)
         judge(peak <= limit, f"{label} took {peak // MIB} MiB")
         if not tiny:
-            text = f"{label} took {seconds / baseline:.2f} of PyTorch's time, for at most {ratio}"
+            text = f"{label} took {seconds / baseline:.2f} of its peer's time, for at most {ratio}"
             judge(seconds <= ratio * baseline, text)
         runs.append((label, fitted, gradient))
 

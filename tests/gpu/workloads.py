@@ -1,6 +1,11 @@
 """The steps that the GPU check measures, with their targets. The weights are random."""
 
+import contextlib
+import copy
+from collections.abc import Callable
+from importlib.util import find_spec
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -9,8 +14,9 @@ MIB, GIB = 2**20, 2**30
 
 
 class Target(NamedTuple):
-    limit: int  # bytes as the driver counts them, so with CUDA's context and code
-    ratio: float  # of Koila's time to PyTorch's
+    # Bytes as the driver counts them, so with CUDA's context and code. None is less than any peer.
+    limit: int | None
+    ratio: float  # of Koila's time to the fastest peer's
 
 
 class Workload(NamedTuple):
@@ -19,6 +25,8 @@ class Workload(NamedTuple):
     samples: int  # how many PyTorch takes at a time
     exact: torch.dtype  # in which the right answer is computed
     targets: tuple[Target, ...]
+    # Peers beside plain PyTorch: each is a context that gives a tuned copy of the model.
+    peers: tuple[tuple[str, Callable], ...] = ()
 
 
 class LowRank(nn.Module):
@@ -39,15 +47,15 @@ class NextToken(nn.Module):
         for attention in (layer.self_attn for layer in llama.model.layers):
             attention.q_proj, attention.v_proj = map(LowRank, (attention.q_proj, attention.v_proj))
 
-    def forward(self, tokens):
-        return self.llama(tokens, labels=tokens).loss
+    def forward(self, tokens, real=None, labels=None):
+        return self.llama(tokens, real, labels=tokens if labels is None else labels).loss
 
 
-def llama(tiny):
-    """LoRA on a bfloat16 Llama of 1.2B parameters, beside PyTorch a sample at a time."""
+def llama_with_lora(tiny):
+    """In bfloat16, with 1.2B parameters."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    width, layers, words, shape = (64, 1, 512, (4, 32)) if tiny else (2048, 16, 128256, (8, 2048))
+    width, layers, words = (64, 1, 512) if tiny else (2048, 16, 128256)
     config = LlamaConfig(
         vocab_size=words,
         hidden_size=width,
@@ -59,9 +67,40 @@ def llama(tiny):
         use_cache=False,
         attn_implementation="sdpa",
     )
-    model = NextToken(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16))
+    return NextToken(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)), words
+
+
+def llama(tiny):
+    """Full sequences, beside PyTorch a sample at a time."""
+    model, words = llama_with_lora(tiny)
+    tokens = torch.randint(words, (4, 32) if tiny else (8, 2048))
     targets = (Target(8 * MIB if tiny else 6 * GIB, 1.0),)
-    return Workload(model, (torch.randint(words, shape),), 1, torch.float32, targets)
+    return Workload(model, (tokens,), 1, torch.float32, targets)
+
+
+@contextlib.contextmanager
+def with_liger(model):
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from transformers.models.llama import modeling_llama
+
+    tuned = copy.deepcopy(model)
+    # Liger also replaces some of this module's functions, which Koila's model must get back.
+    with mock.patch.dict(vars(modeling_llama)):
+        apply_liger_kernel_to_llama(model=tuned.llama)
+        yield tuned
+
+
+def padded(tiny):
+    """A padded batch whose prompts are not scored, beside transformers on the whole batch."""
+    model, words = llama_with_lora(tiny)
+    lengths = torch.tensor([[32], [24], [16], [8]]) * (1 if tiny else 64)
+    position = torch.arange(int(lengths.max()))
+    tokens, real = torch.randint(words, (len(lengths), len(position))), position < lengths
+    batch = tokens, real.long(), tokens.where(real & (position >= 0.4 * lengths), -100)
+    # Liger's kernels need a GPU.
+    peers = (("Liger", with_liger),) if not tiny and find_spec("liger_kernel") else ()
+    targets = (Target(8 * MIB if tiny else None, 0.7),)
+    return Workload(model, batch, len(lengths), torch.float32, targets, peers)
 
 
 class Classifier(nn.Module):
@@ -87,4 +126,4 @@ def resnet(tiny):
     return Workload(Classifier(net), batch, count, torch.float64, targets)
 
 
-WORKLOADS = {"llama": llama, "resnet": resnet}
+WORKLOADS = {"llama": llama, "padded": padded, "resnet": resnet}
