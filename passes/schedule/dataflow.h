@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -20,7 +21,7 @@ class Dataflow {
   [[nodiscard]] const Graph& graph() const { return *graph_; }
   [[nodiscard]] const Node& node(NodeIndex n) const { return graph_->nodes[n]; }
   [[nodiscard]] std::size_t size() const { return graph_->nodes.size(); }
-  [[nodiscard]] const Factors& factors(NodeIndex n) const { return factors_[n]; }
+  [[nodiscard]] const Factors& factors(NodeIndex n) const { return *factors_[n]; }
   [[nodiscard]] std::optional<NodeIndex> producer(ValueId id) const {
     return producers_[index(id)];
   }
@@ -41,7 +42,7 @@ class Dataflow {
  private:
   const Graph* graph_;
   Bindings hints_;
-  std::vector<Factors> factors_;
+  std::vector<std::shared_ptr<const Factors>> factors_;  // nodes that are alike share theirs
   std::vector<std::optional<NodeIndex>> producers_;
   std::vector<std::size_t> reader_counts_;
   std::vector<ValueId> roots_;

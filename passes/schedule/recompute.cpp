@@ -1,6 +1,8 @@
 #include "passes/schedule/recompute.h"
 
 #include <algorithm>
+#include <array>
+#include <queue>
 #include <set>
 #include <span>
 #include <utility>
@@ -17,10 +19,15 @@ constexpr std::int64_t kSpillOverhead = 256 << 10;
 /// The most nodes that one drop may repeat.
 constexpr std::size_t kLongestChain = 256;
 constexpr std::int64_t kTiny = 256;
-/// The most nodes that one search weighs. It bounds compile time for very deep networks, and counts
-/// work and not seconds, so that a floor is the same on every run.
-constexpr std::size_t kMostEffort = 3'000'000;
-/// Only this many of the dearest runs are offered back, for the same reason.
+/// The most nodes that a search weighs for each node of the graph, which keeps compile time linear.
+/// It counts work and not seconds, so that a floor is the same on every run.
+constexpr std::size_t kEffortPerNode = 1000;
+constexpr std::size_t kLeastEffort = 2'000'000;
+/// Each round weighs so many nodes again for values that it has weighed before.
+constexpr std::size_t kEffortPerRound = 1024;
+/// Giving back is not expected to save more than this factor of the time.
+constexpr double kMostSaved = 1.5;
+/// Only this many of the dearest runs are offered back, since each has its sweep measured again.
 constexpr std::size_t kMostGivenBack = 512;
 
 struct Drop {
@@ -37,10 +44,32 @@ struct Drop {
 /// Works out how not to hold a value during one region.
 class DropPlanner {
  public:
-  DropPlanner(const Residency& residency, std::size_t peak) : residency_(residency), peak_(peak) {}
+  explicit DropPlanner(const Residency& residency)
+      : residency_(residency),
+        repeated_(residency.flow().size()),
+        held_(residency.flow().graph().types.size()) {}
 
+  /// The nodes that it has weighed.
+  [[nodiscard]] std::size_t effort() const { return effort_; }
+
+  std::optional<Drop> best(ValueId value, std::size_t peak) {
+    peak_ = peak;
+    ++effort_;
+    const std::int64_t bytes = residency_.flow().bytes(value);
+    std::optional<Drop> best;
+    const auto consider = [&](std::optional<Drop> drop) {
+      if (drop && drop->freed > 0 && (!best || drop->gain() > best->gain())) best = std::move(drop);
+    };
+    smallest_repeated_ = INT64_MAX;
+    consider(recompute(value, bytes / kNegligible));
+    if (smallest_repeated_ <= bytes * 2 / 3) consider(recompute(value, bytes * 2 / 3));
+    consider(spill(value));
+    return best;
+  }
+
+ private:
   /// Operands of up to `small` bytes are held in the value's place, and larger ones recomputed.
-  [[nodiscard]] std::optional<Drop> plan(ValueId value, std::int64_t small) const {
+  std::optional<Drop> recompute(ValueId value, std::int64_t small) {
     const auto producer = residency_.flow().producer(value);
     if (!producer || !residency_.can_repeat(*producer) || residency_.is_spilled(*producer) ||
         residency_.runs(*producer).empty() || residency_.runs(*producer).front() > peak_) {
@@ -61,26 +90,31 @@ class DropPlanner {
       if (read->first > peak_) break;
       from = peak_ + 1;
     }
-    return drop.freed > 0 && !drop.runs.empty() ? std::optional(drop) : std::nullopt;
+    return drop.runs.empty() ? std::nullopt : std::optional(std::move(drop));
   }
 
- private:
-  bool repeat(NodeIndex head, std::size_t region, std::int64_t small, Drop& drop) const {
-    std::set<NodeIndex> seen{head};
-    std::set<ValueId> held;
-    for (std::vector<NodeIndex> open{head}; !open.empty();) {
-      const NodeIndex n = open.back();
-      open.pop_back();
+  bool repeat(NodeIndex head, std::size_t region, std::int64_t small, Drop& drop) {
+    const auto is_new = [walk = ++walks_](std::size_t& stamp) {
+      return std::exchange(stamp, walk) != walk;
+    };
+    std::size_t length = 1;
+    for (open_ = {head}; !open_.empty(); ++effort_) {
+      const NodeIndex n = open_.back();
+      open_.pop_back();
       drop.runs.push_back({n, region});
       drop.seconds += residency_.seconds({n, region});
-      if (seen.size() > kLongestChain) return false;
+      if (length > kLongestChain || drop.freed <= 0) return false;
       for (const Read& read : residency_.splitting().reads[n]) {
-        if (!read.value || costs_nothing(*read.value, region, read.local)) continue;
+        if (!read.value || costs_nothing(read, region)) continue;
         const std::int64_t bytes = residency_.flow().bytes(*read.value);
-        if (read.local && bytes > small && residency_.can_repeat(read.producer)) {
-          if (seen.insert(read.producer).second) open.push_back(read.producer);
-        } else if (held.insert(*read.value).second) {
-          drop.freed -= bytes;
+        if (!read.local || bytes <= small || !residency_.can_repeat(read.producer)) {
+          if (is_new(held_[index(*read.value)])) drop.freed -= bytes;
+          continue;
+        }
+        smallest_repeated_ = std::min(smallest_repeated_, bytes);
+        if (is_new(repeated_[read.producer])) {
+          open_.push_back(read.producer);
+          ++length;
         }
       }
     }
@@ -88,87 +122,140 @@ class DropPlanner {
   }
 
   /// True if reading the value in this region adds nothing at the peak.
-  [[nodiscard]] bool costs_nothing(ValueId value, std::size_t region, bool local) const {
-    const Residency::Span span = residency_.source(value, region, local);
-    return residency_.is_spilled(residency_.flow().producer(value).value_or(0)) ||
-           span.first > peak_ || span.first == region ||
+  [[nodiscard]] bool costs_nothing(const Read& read, std::size_t region) const {
+    const Residency::Span span = residency_.source(*read.value, region, read.local);
+    return residency_.is_spilled(read.producer) || span.first > peak_ || span.first == region ||
            (span.last > span.first && span.last >= peak_);
   }
 
+  [[nodiscard]] std::optional<Drop> spill(ValueId value) const {
+    const NodeIndex n = residency_.flow().producer(value).value_or(0);
+    const auto covers = [&](const Residency::Span& span) {
+      return span.first < span.last && span.first <= peak_ && peak_ <= span.last;
+    };
+    if (!residency_.can_spill(n) || residency_.is_spilled(n) ||
+        std::ranges::none_of(residency_.spans(value), covers)) {
+      return std::nullopt;
+    }
+    return Drop{value,
+                {{n, kSpill}},
+                residency_.flow().bytes(value) - kSpillOverhead,
+                residency_.seconds({n, kSpill})};
+  }
+
   const Residency& residency_;
-  std::size_t peak_;
+  std::size_t peak_ = 0;
+  std::size_t effort_ = 0;
+  std::int64_t smallest_repeated_ = 0;
+  std::vector<NodeIndex> open_;
+  /// By node and by value: the latest walk that met it.
+  std::vector<std::size_t> repeated_;
+  std::vector<std::size_t> held_;
+  std::size_t walks_ = 0;
 };
 
-std::optional<Drop> spill_drop(const Residency& residency, ValueId value, std::size_t peak) {
-  const NodeIndex n = residency.flow().producer(value).value_or(0);
-  const auto covers = [&](const Residency::Span& span) {
-    return span.first < span.last && span.first <= peak && peak <= span.last;
+/// Lowers the peak, a round at a time. A deep network holds very many values at each of very many
+/// peaks, and a drop changes the gains of few. So values are ranked by their last known gains.
+class PeakLowerer {
+ public:
+  PeakLowerer(Residency& residency, std::int64_t room)
+      : residency_(residency),
+        room_(room),
+        planner_(residency),
+        known_(residency.flow().graph().types.size()) {}
+
+  [[nodiscard]] std::size_t effort() const { return planner_.effort() + ranked_; }
+
+  /// False if no drop helps.
+  bool round() {
+    peak_ = residency_.peak_region();
+    ++round_;
+    std::vector<ValueId> held = residency_.held_at(peak_);
+    const auto bytes = [&](ValueId id) { return residency_.flow().bytes(id); };
+    if (held.empty()) return false;
+    // Most kept values are tiny statistics, which are looked at only when no large one helps.
+    const std::int64_t tiny = bytes(std::ranges::max(held, {}, bytes)) / kTiny;
+    const auto small =
+        std::ranges::stable_partition(held, [&](ValueId id) { return bytes(id) > tiny; });
+    return std::ranges::any_of(std::array{kEffortPerRound, SIZE_MAX}, [&](std::size_t effort) {
+      return drop_some({held.begin(), small.begin()}, effort) || drop_some(small, effort);
+    });
+  }
+
+ private:
+  struct Known {
+    double gain = 0;  // 0 if it cannot be dropped
+    std::size_t round = 0;
+    std::size_t made = 0;  // the region from which it was held
   };
-  if (!residency.can_spill(n) || residency.is_spilled(n) ||
-      std::ranges::none_of(residency.spans(value), covers)) {
-    return std::nullopt;
-  }
-  return Drop{value,
-              {{n, kSpill}},
-              residency.flow().bytes(value) - kSpillOverhead,
-              residency.seconds({n, kSpill})};
-}
 
-std::optional<Drop> best_drop(const Residency& residency, ValueId value, std::size_t peak) {
-  const DropPlanner planner(residency, peak);
-  const std::int64_t bytes = residency.flow().bytes(value);
-  std::optional<Drop> best;
-  for (const auto& drop :
-       {planner.plan(value, bytes / kNegligible), planner.plan(value, bytes * 2 / 3),
-        spill_drop(residency, value, peak)}) {
-    if (drop && drop->freed > 0 && (!best || drop->gain() > best->gain())) best = drop;
+  [[nodiscard]] std::size_t made(ValueId value) const {
+    return residency_.source(value, peak_, true).first;
   }
-  return best;
-}
 
-/// One round of drops at the peak, among these values. False if none helps.
-bool drop_some(Residency& residency, std::size_t peak, std::span<const ValueId> values,
-               std::int64_t room, std::size_t& effort) {
-  std::vector<Drop> drops;
-  for (const ValueId value : values) {
-    auto drop = best_drop(residency, value, peak);
-    effort += drop ? drop->runs.size() : 1;
-    if (drop) drops.push_back(std::move(*drop));
+  std::optional<Drop> weigh(ValueId value) {
+    auto drop = planner_.best(value, peak_);
+    known_[index(value)].gain = drop ? drop->gain() : 0;
+    known_[index(value)].round = round_;
+    return drop;
   }
-  std::ranges::stable_sort(drops, std::greater<>(), &Drop::gain);
 
-  // Ranking is the slow part, so a long list gives several drops. Each is worked out again, as the
-  // ones before it may have taken its operands.
-  const std::size_t wanted = 1 + (drops.size() / 48);
-  std::size_t taken = 0;
-  for (const Drop& ranked : drops) {
-    if (taken == wanted || residency.bytes(peak) <= room) break;
-    const auto drop = best_drop(residency, ranked.value, peak);
-    if (!drop || drop->gain() < ranked.gain() * 0.9) continue;
-    const std::int64_t before = residency.bytes(peak);
-    const std::size_t mark = residency.mark();
-    residency.add(drop->runs);
-    if (residency.bytes(peak) < before) {
-      ++taken;
-    } else {
-      residency.undo(mark);
+  /// Weighs the values that are new at this peak, and with this effort others, in turn.
+  void refresh(std::span<const ValueId> values, std::size_t effort) {
+    for (const ValueId value : values) {
+      Known& known = known_[index(value)];
+      if (std::exchange(known.made, made(value)) != known.made || known.round == 0) weigh(value);
     }
+    const std::size_t start = planner_.effort();
+    for (std::size_t i = 0; i < values.size() && planner_.effort() - start < effort; ++i) {
+      const ValueId value = values[++turn_ % values.size()];
+      if (known_[index(value)].round != round_) weigh(value);
+    }
+    ranked_ += values.size() / 4;
   }
-  return taken > 0;
-}
 
-/// Most kept values are tiny statistics, which are looked at only when no large one helps.
-bool lower_peak(Residency& residency, std::int64_t room, std::size_t& effort) {
-  const std::size_t peak = residency.peak_region();
-  std::vector<ValueId> held = residency.held_at(peak);
-  const auto bytes = [&](ValueId id) { return residency.flow().bytes(id); };
-  if (held.empty()) return false;
-  const std::int64_t tiny = bytes(std::ranges::max(held, {}, bytes)) / kTiny;
-  const auto small =
-      std::ranges::stable_partition(held, [&](ValueId id) { return bytes(id) > tiny; });
-  return drop_some(residency, peak, {held.begin(), small.begin()}, room, effort) ||
-         drop_some(residency, peak, small, room, effort);
-}
+  bool drop_some(std::span<const ValueId> values, std::size_t effort) {
+    refresh(values, effort);
+    using Rank = std::pair<double, std::size_t>;  // the least comes first
+    std::vector<Rank> ranks;
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      if (const double gain = known_[index(values[i])].gain; gain > 0) ranks.emplace_back(-gain, i);
+    }
+    const std::size_t wanted = 1 + (ranks.size() / 48);
+    std::size_t taken = 0;
+    for (std::priority_queue queue(std::greater<>(), std::move(ranks));
+         !queue.empty() && taken < wanted && residency_.bytes(peak_) > room_;) {
+      const auto [rank, i] = queue.top();
+      queue.pop();
+      // Earlier drops may have taken its operands.
+      const auto drop = weigh(values[i]);
+      if (!drop) continue;
+      if (drop->gain() < -rank * 0.9) {
+        queue.emplace(-drop->gain(), i);
+        continue;
+      }
+      const std::int64_t before = residency_.bytes(peak_);
+      const std::size_t mark = residency_.mark();
+      residency_.add(drop->runs);
+      if (residency_.bytes(peak_) < before) {
+        ++taken;
+      } else {
+        residency_.undo(mark);
+        known_[index(values[i])].gain = 0;
+      }
+    }
+    return taken > 0;
+  }
+
+  Residency& residency_;
+  std::int64_t room_;
+  DropPlanner planner_;
+  std::vector<Known> known_;  // by value
+  std::size_t peak_ = 0;
+  std::size_t round_ = 0;
+  std::size_t turn_ = 0;
+  std::size_t ranked_ = 0;
+};
 
 std::vector<Run> repeated_runs(const Residency& residency) {
   std::vector<Run> runs;
@@ -253,12 +340,13 @@ void recompute_cheap_values(Residency& residency) {
       // Outside a sweep it is free only if it fuses with its reader, and useful only across a gap.
       const bool worthwhile = region.extent || (has_kernel_between(residency, previous, made) &&
                                                 fuses(residency.flow().node(region.nodes.back())));
-      if (worthwhile) residency.add(cheap_chain(residency, n, made));
+      if (worthwhile) residency.add_unmeasured(cheap_chain(residency, n, made));
     }
   }
+  residency.measure();
 }
 
-void recompute_to_fit(Residency& residency, std::int64_t room) {
+void recompute_to_fit(Residency& residency, std::int64_t room, double seconds_to_beat) {
   if (residency.peak() <= room) return;
   const std::vector<Run> cheap = repeated_runs(residency);
   const double limit = residency.seconds() * (1 + kMaxRecomputeFactor);
@@ -266,9 +354,13 @@ void recompute_to_fit(Residency& residency, std::int64_t room) {
   const std::size_t patience = 100 + (2 * residency.regions().size());
   std::int64_t least = residency.peak();
   std::size_t best = residency.mark();
-  std::size_t effort = 0;
-  for (std::size_t idle = 0; least > room && idle < patience && effort < kMostEffort; ++idle) {
-    if (!lower_peak(residency, room, effort) || residency.seconds() > limit) break;
+  const std::size_t most_effort =
+      std::max(kLeastEffort, kEffortPerNode * residency.values().size());
+  PeakLowerer lowerer(residency, room);
+  for (std::size_t idle = 0; least > room && idle < patience && lowerer.effort() < most_effort;
+       ++idle) {
+    if (!lowerer.round() || residency.seconds() > limit) break;
+    if (residency.seconds() > seconds_to_beat * kMostSaved) return;
     if (const std::int64_t peak = residency.peak(); peak < least) {
       least = peak;
       best = residency.mark();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "passes/schedule/residency.h"
 
 namespace koila {
@@ -13,7 +15,8 @@ constexpr double kMaxRecomputeFactor = 5;
 void recompute_cheap_values(Residency& residency);
 
 /// At the peak, drops the value that frees most bytes for the time that it adds, and repeats until
-/// the peak is at most `room`, or stops falling. Then gives back what still fits.
-void recompute_to_fit(Residency& residency, std::int64_t room);
+/// the peak is at most `room`, or stops falling. Then gives back what still fits. It gives
+/// up once the step is too slow to take less than `seconds_to_beat`.
+void recompute_to_fit(Residency& residency, std::int64_t room, double seconds_to_beat = HUGE_VAL);
 
 }  // namespace koila

@@ -1,7 +1,7 @@
 #include "passes/schedule/residency.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <ranges>
 #include <utility>
 
 #include "compiler/ir/operator.h"
@@ -25,12 +25,12 @@ void drop_repeats(std::vector<std::size_t>& items) {
   items.erase(std::ranges::unique(items).begin(), items.end());
 }
 
-/// The position of the latest run that a read in `region` can use.
-std::size_t latest(const std::vector<std::size_t>& runs, std::size_t region, bool local) {
+/// The span of the latest run that a read in `region` can use.
+auto& latest(auto& spans, std::size_t region, bool local) {
   const auto after =
-      local ? std::ranges::upper_bound(runs, region) : std::ranges::lower_bound(runs, region);
-  if (after == runs.begin()) fail("the planner ran a node before its operand");
-  return static_cast<std::size_t>(after - runs.begin()) - 1;
+      std::ranges::lower_bound(spans, local ? region + 1 : region, {}, &Residency::Span::first);
+  if (after == spans.begin()) fail("the planner ran a node before its operand");
+  return *(after - 1);
 }
 
 }  // namespace
@@ -48,10 +48,11 @@ Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vect
       repeatable_(flow.size()),
       runs_(flow.size()),
       spans_(partial_.size()),
-      hulls_(partial_.size()),
-      kept_(regions_.size()),
+      zones_(partial_.size()),
+      bytes_(regions_.size()),
       bodies_(regions_.size()),
-      overlaps_(regions_.size()) {
+      overlaps_(regions_.size()),
+      live_(partial_.size()) {
   for (std::size_t s = 0; s < regions_.size(); ++s) {
     const auto& extent = regions_[s].extent;
     extents_.push_back(extent ? std::max<std::int64_t>(flow.hint(*extent), 1) : 0);
@@ -70,6 +71,7 @@ Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vect
     }
   }
   settle(false);
+  measure();
   hold_results();
 }
 
@@ -77,15 +79,13 @@ Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vect
 void Residency::hold_results() {
   std::vector<bool> waiting(partial_.size());
   for (const Leaf& leaf : flow_->graph().leaves) waiting[index(leaf.value)] = is_result(leaf.role);
-  std::int64_t held = 0;
   for (std::size_t s = 0; s < regions_.size(); ++s) {
     for (const NodeIndex n : regions_[s].nodes) {
       if (flow_->node(n).op->writes == 0) continue;
       const ValueId target = flow_->root(flow_->node(n).operands[0]);
-      if (waiting[index(target)]) held += flow_->bytes(target);
+      if (waiting[index(target)]) bytes_.add(s, regions_.size() - 1, flow_->bytes(target));
       waiting[index(target)] = false;
     }
-    kept_[s] += held;
   }
 }
 
@@ -127,13 +127,16 @@ double Residency::seconds(const Run& run) const {
   return costs_[run.node].once + (costs_[run.node].each_chunk * static_cast<double>(chunks));
 }
 
+std::size_t Residency::zone_of(std::size_t region) const { return region * 64 / regions_.size(); }
+
 std::vector<ValueId> Residency::held_at(std::size_t region) const {
   const auto covers = [&](const Span& span) {
     return span.first <= region && region <= span.last && span.first < span.last;
   };
+  const std::uint64_t zone = std::uint64_t{1} << zone_of(region);
   std::vector<ValueId> held;
   for (const ValueId id : values_) {
-    if (covers(hulls_[index(id)]) && std::ranges::any_of(spans_[index(id)], covers))
+    if ((zones_[index(id)] & zone) != 0 && std::ranges::any_of(spans_[index(id)], covers))
       held.push_back(id);
   }
   return held;
@@ -148,7 +151,7 @@ bool Residency::can_spill(NodeIndex n) const {
 }
 
 Residency::Span Residency::source(ValueId id, std::size_t region, bool local) const {
-  return spans_[index(id)][latest(runs_[flow_->producer(id).value_or(0)], region, local)];
+  return latest(spans_[index(id)], region, local);
 }
 
 std::optional<std::pair<std::size_t, bool>> Residency::next_read(ValueId id,
@@ -162,18 +165,13 @@ std::optional<std::pair<std::size_t, bool>> Residency::next_read(ValueId id,
   return next;
 }
 
-std::int64_t Residency::bytes(std::size_t region) const {
-  return kept_[region] + (extents_[region] > 0 ? std::min(bodies_[region], assumptions_.body_limit)
-                                               : bodies_[region]);
+std::int64_t Residency::limited_body(std::size_t region) const {
+  return extents_[region] > 0 ? std::min(bodies_[region], assumptions_.body_limit)
+                              : bodies_[region];
 }
 
-std::size_t Residency::peak_region() const {
-  std::size_t peak = 0;
-  std::int64_t most = -1;
-  for (std::size_t s = 0; s < regions_.size(); ++s) {
-    if (const std::int64_t own = bytes(s); own > most) std::tie(peak, most) = std::pair(s, own);
-  }
-  return peak;
+std::int64_t Residency::kept_bytes(std::size_t region) const {
+  return bytes(region) - limited_body(region);
 }
 
 void Residency::toggle(const Run& run) {
@@ -199,6 +197,11 @@ void Residency::change(const Run& run) {
 }
 
 void Residency::add(const std::vector<Run>& runs) {
+  add_unmeasured(runs);
+  measure();
+}
+
+void Residency::add_unmeasured(const std::vector<Run>& runs) {
   for (const Run& run : runs) {
     if (!std::ranges::binary_search(runs_[run.node], run.region)) change(run);
   }
@@ -208,11 +211,13 @@ void Residency::add(const std::vector<Run>& runs) {
 void Residency::remove(const Run& run) {
   change(run);
   settle(true);
+  measure();
 }
 
 void Residency::undo(std::size_t mark) {
   for (; journal_.size() > mark; journal_.pop_back()) toggle(journal_.back());
   settle(false);
+  measure();
 }
 
 void Residency::settle(bool prune) {
@@ -223,8 +228,8 @@ void Residency::settle(bool prune) {
       const Node& node = flow_->node(n);
       for (const ValueId result : node.results) update(result);
       if (!prune || node.op->has_effect()) continue;
-      const std::vector<std::size_t> runs = runs_[n];
-      for (std::size_t i = 0; i < runs.size(); ++i) {
+      const std::vector<std::size_t>& runs = runs_[n];
+      for (std::size_t i = runs.size(); i-- > 0;) {
         const auto is_read = [&](ValueId result) {
           if (spans_[index(result)][i].last > runs[i]) return true;
           return std::ranges::any_of(readers_[index(result)], [&](const Reader& reader) {
@@ -235,13 +240,18 @@ void Residency::settle(bool prune) {
       }
     }
   }
+}
+
+void Residency::measure() {
   drop_repeats(stale_regions_);
   for (const std::size_t region : std::exchange(stale_regions_, {})) measure(region);
 }
 
 void Residency::measure(std::size_t region) {
   const Halos halos = halos_of(*splitting_, regions_[region].nodes);
+  const std::int64_t before = limited_body(region);
   bodies_[region] = measure_body(region, halos);
+  if (limited_body(region) != before) bytes_.add(region, region, limited_body(region) - before);
   const auto chunk =
       static_cast<double>(splitting_->grain * std::min(assumptions_.chunk, extents_[region]));
   double overlap = 0;
@@ -253,17 +263,23 @@ void Residency::measure(std::size_t region) {
 void Residency::update(ValueId id) {
   const auto& runs = runs_[flow_->producer(id).value_or(0)];
   std::vector<Span> spans;
+  spans.reserve(runs.size());
   for (const std::size_t region : runs) spans.push_back({region, region});
   for (const Reader& reader : readers_[index(id)]) {
     for (const std::size_t region : runs_[reader.node]) {
-      Span& span = spans[latest(runs, region, reader.local)];
+      Span& span = latest(spans, region, reader.local);
       span.last = std::max(span.last, region);
     }
   }
 
+  if (spans == spans_[index(id)]) return;
   count(id, spans_[index(id)], spans, -1);
   count(id, spans, spans_[index(id)], 1);
-  hulls_[index(id)] = spans.empty() ? Span{} : Span{spans.front().first, spans.back().last};
+  std::uint64_t& zones = zones_[index(id)] = 0;
+  for (const Span& span : spans) {
+    if (span.last > span.first)
+      zones |= (UINT64_MAX << zone_of(span.first)) & (UINT64_MAX >> (63 - zone_of(span.last)));
+  }
   spans_[index(id)] = std::move(spans);
 }
 
@@ -276,13 +292,16 @@ void Residency::count(ValueId id, const std::vector<Span>& spans, const std::vec
   for (const Span& span : spans) {
     const auto other = std::ranges::lower_bound(except, span.first, {}, &Span::first);
     if (span.last == span.first || (other != except.end() && *other == span)) continue;
-    for (std::size_t s = span.first; s <= span.last && !spilled; ++s) kept_[s] += bytes;
+    if (!spilled) bytes_.add(span.first, span.last, bytes);
     if (extents_[span.first] > 0) {
       seconds_ +=
           2 * static_cast<double>(bytes) /
           (spilled ? cost_model.spill_bytes_per_second : cost_model.memory_bytes_per_second);
     }
-    stale_regions_.push_back(span.first);
+    // A body is the same however long its values are kept.
+    const bool moved =
+        other != except.end() && other->first == span.first && other->last > span.first;
+    if (!moved) stale_regions_.push_back(span.first);
     for (std::size_t s = span.first; s <= span.last && spilled; ++s) {
       if (extents_[s] > 0) stale_regions_.push_back(s);
     }
@@ -303,33 +322,32 @@ std::int64_t Residency::chunk_bytes(ValueId id, std::size_t region, const Halos&
   return (step * std::min(extent, assumptions_.chunk)) + (step / splitting_->grain * beyond);
 }
 
-std::int64_t Residency::measure_body(std::size_t region, const Halos& halos) const {
-  const auto& nodes = regions_[region].nodes;
-  std::unordered_map<ValueId, NodeIndex> last_reader;
-  for (const NodeIndex n : nodes) {
-    for (const ValueId result : flow_->node(n).results) last_reader[result] = n;
-    for (const Read& read : splitting_->reads[n]) {
-      if (read.value && read.local && last_reader.contains(*read.value))
-        last_reader[*read.value] = n;
-    }
-  }
-  std::unordered_map<NodeIndex, std::int64_t> dying;
-  for (const auto& [value, reader] : last_reader)
-    dying[reader] += chunk_bytes(value, region, halos);
-
+/// Walks backwards, so that a value comes to life at its last reader.
+std::int64_t Residency::measure_body(std::size_t region, const Halos& halos) {
   std::int64_t live = 0;
   std::int64_t peak = 0;
-  for (const NodeIndex n : nodes) {
+  const auto revive = [&](ValueId id) {
+    std::int64_t& own = live_[index(id)];
+    if (own > 0) return;
+    own = chunk_bytes(id, region, halos) + 1;
+    live += own - 1;
+  };
+  for (const NodeIndex n : std::views::reverse(regions_[region].nodes)) {
     const Node& node = flow_->node(n);
-    for (const ValueId result : node.results) live += chunk_bytes(result, region, halos);
-    const bool in_place = node.op->is_pointwise() || node.op->overwrites;
+    const std::int64_t surviving = live;
     std::int64_t fetched = 0;
+    for (const ValueId result : node.results) revive(result);
     for (const Read& read : splitting_->reads[n]) {
-      if (read.value && spilled_[read.producer] && !last_reader.contains(*read.value))
-        fetched += chunk_bytes(*read.value, region, halos);
+      if (!read.value) continue;
+      if (!std::ranges::binary_search(runs_[read.producer], region)) {
+        if (spilled_[read.producer]) fetched += chunk_bytes(*read.value, region, halos);
+      } else if (read.local) {
+        revive(*read.value);
+      }
     }
-    peak = std::max(peak, fetched + (in_place ? live - dying[n] : live));
-    live -= dying[n];
+    const bool in_place = node.op->is_pointwise() || node.op->overwrites;
+    peak = std::max(peak, fetched + (in_place ? surviving : live));
+    for (const ValueId result : node.results) live -= std::exchange(live_[index(result)], 0) - 1;
   }
   return peak;
 }

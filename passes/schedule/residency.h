@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "passes/schedule/range_max.h"
 #include "passes/schedule/regions.h"
 #include "runtime/cost/cost_model.h"
 
@@ -65,11 +66,11 @@ class Residency {
   [[nodiscard]] bool can_spill(NodeIndex n) const;
   [[nodiscard]] bool is_spilled(NodeIndex n) const { return spilled_[n]; }
 
-  [[nodiscard]] std::int64_t kept_bytes(std::size_t region) const { return kept_[region]; }
+  [[nodiscard]] std::int64_t kept_bytes(std::size_t region) const;
   /// What a region holds for itself, with no limit.
   [[nodiscard]] std::int64_t body_bytes(std::size_t region) const { return bodies_[region]; }
-  [[nodiscard]] std::int64_t bytes(std::size_t region) const;
-  [[nodiscard]] std::size_t peak_region() const;
+  [[nodiscard]] std::int64_t bytes(std::size_t region) const { return bytes_.at(region); }
+  [[nodiscard]] std::size_t peak_region() const { return bytes_.argmax(); }
   [[nodiscard]] std::int64_t peak() const { return regions_.empty() ? 0 : bytes(peak_region()); }
   [[nodiscard]] double seconds() const { return seconds_; }
   [[nodiscard]] double seconds(const Run& run) const;
@@ -77,6 +78,10 @@ class Residency {
   /// Both also remove the runs that nothing reads any more. A node's first run cannot be removed.
   void add(const std::vector<Run>& runs);
   void remove(const Run& run);
+  /// For many additions in a row: runs and spans follow each, and bytes and seconds wait for
+  /// `measure`, which takes as long as the sweeps that changed are large.
+  void add_unmeasured(const std::vector<Run>& runs);
+  void measure();
 
   /// Changes can be taken back, to any earlier mark.
   [[nodiscard]] std::size_t mark() const { return journal_.size(); }
@@ -95,7 +100,8 @@ class Residency {
 
   [[nodiscard]] Cost cost_of(NodeIndex n) const;
   [[nodiscard]] std::int64_t chunk_bytes(ValueId id, std::size_t region, const Halos& halos) const;
-  [[nodiscard]] std::int64_t measure_body(std::size_t region, const Halos& halos) const;
+  [[nodiscard]] std::int64_t limited_body(std::size_t region) const;
+  [[nodiscard]] std::int64_t measure_body(std::size_t region, const Halos& halos);
   void measure(std::size_t region);
   void hold_results();
   void toggle(const Run& run);
@@ -103,6 +109,7 @@ class Residency {
   void settle(bool prune);
   void update(ValueId id);
   void count(ValueId id, const std::vector<Span>& spans, const std::vector<Span>& except, int sign);
+  [[nodiscard]] std::size_t zone_of(std::size_t region) const;
 
   const Dataflow* flow_;
   const Splitting* splitting_;
@@ -117,14 +124,18 @@ class Residency {
   std::vector<std::int64_t> extents_;  // by region; 0 for a whole one
   std::vector<std::vector<std::size_t>> runs_;
   std::vector<std::vector<Span>> spans_;
-  std::vector<Span> hulls_;  // by value, around all its spans: a quick way to rule most out
-  std::vector<std::int64_t> kept_;
+  /// By value, a bit for each 64th of the regions in which it is kept: a quick way to rule most
+  /// out.
+  std::vector<std::uint64_t> zones_;
+  RangeMax bytes_;
   std::vector<std::int64_t> bodies_;
   std::vector<double> overlaps_;  // by region: the time that goes into halos
   double seconds_ = 0;
   std::vector<Run> journal_;
   std::vector<NodeIndex> stale_nodes_;
   std::vector<std::size_t> stale_regions_;
+  /// By value, for measure_body, which leaves them 0: the bytes of its chunk, plus one.
+  std::vector<std::int64_t> live_;
 };
 
 }  // namespace koila

@@ -1,6 +1,7 @@
 #include "passes/schedule/schedule.h"
 
 #include <algorithm>
+#include <span>
 
 #include "compiler/ir/operator.h"
 #include "passes/schedule/emit.h"
@@ -10,13 +11,18 @@
 namespace koila {
 namespace {
 
-Residency search(const Dataflow& flow, const Splitting& splitting, const Strategy& strategy,
-                 Scheduled& figures) {
+struct Searched {
+  Residency residency;
+  Scheduled figures;
+};
+
+Searched search(const Dataflow& flow, const Splitting& splitting, const Strategy& strategy,
+                double seconds_to_beat = HUGE_VAL) {
   Residency residency(flow, splitting, make_regions(flow, splitting),
                       {strategy.cost_model, strategy.chunk, strategy.body_limit, strategy.spill});
   recompute_cheap_values(residency);
-  figures.keeps_all = residency.peak() <= strategy.room;
-  recompute_to_fit(residency, strategy.room);
+  Scheduled figures{.keeps_all = residency.peak() <= strategy.room};
+  recompute_to_fit(residency, strategy.room, seconds_to_beat);
   figures.peak = residency.peak();
   figures.seconds = residency.seconds();
   for (std::size_t s = 0; s < residency.regions().size(); ++s) {
@@ -25,7 +31,7 @@ Residency search(const Dataflow& flow, const Splitting& splitting, const Strateg
       figures.longest_extent = std::max(figures.longest_extent, flow.hint(*extent));
     }
   }
-  return residency;
+  return {std::move(residency), std::move(figures)};
 }
 
 /// A body that fits still does well not to hold what is free to make again.
@@ -39,10 +45,9 @@ Graph tidy_body(const Graph& body, const CostModel& cost_model) {
 
 Scheduled plan_body(const Graph& body, Strategy strategy, int depth);
 
-Scheduled plan_block(const Dataflow& flow, const Splitting& splitting, const Strategy& strategy,
-                     int depth) {
-  Scheduled result;
-  const Residency residency = search(flow, splitting, strategy, result);
+Scheduled plan_block(const Searched& searched, const Strategy& strategy, int depth) {
+  const Residency& residency = searched.residency;
+  Scheduled result = searched.figures;
   // No body needs to go below a peak that stands elsewhere.
   const std::int64_t ceiling = std::max(strategy.room, result.peak);
   result.graph = emit(residency, depth, strategy.chunk, [&](const Graph& body, std::size_t region) {
@@ -66,19 +71,21 @@ Scheduled plan_body(const Graph& body, Strategy strategy, int depth) {
   strategy.chunk = strategy.inner_chunk;
   strategy.body_limit = INT64_MAX;
 
-  const Splitting* best = splittings.data();
-  std::pair<std::int64_t, double> least{INT64_MAX, 0};
-  for (const Splitting& splitting : splittings) {
-    Scheduled figures;
-    search(flow, splitting, strategy, figures);
-    if (const std::pair own{std::max(figures.peak, strategy.room), figures.seconds}; own < least) {
-      least = own;
-      best = &splitting;
-    }
+  const auto rank = [&](const Searched& one) {
+    return std::pair(std::max(one.figures.peak, strategy.room), one.figures.seconds);
+  };
+  Searched best = search(flow, splittings[0], strategy);
+  for (const Splitting& splitting : std::span(splittings).subspan(1)) {
+    const bool fits = best.figures.peak <= strategy.room;
+    Searched other = search(flow, splitting, strategy, fits ? best.figures.seconds : HUGE_VAL);
+    if (rank(other) < rank(best)) best = std::move(other);
   }
-  if (least.first > strategy.room && depth + 1 < kMaxSweepDepth)
+  if (best.figures.peak > strategy.room && depth + 1 < kMaxSweepDepth) {
     strategy.body_limit = strategy.room / 2;
-  return plan_block(flow, *best, strategy, depth);
+    if (best.figures.largest_body > strategy.body_limit)
+      best = search(flow, best.residency.splitting(), strategy);
+  }
+  return plan_block(best, strategy, depth);
 }
 
 }  // namespace
@@ -102,7 +109,7 @@ Scheduled schedule(const Graph& graph, const Strategy& strategy) {
       fail("--batchnorm ghost: the samples at ", label(node), " cannot be taken in chunks");
     }
   }
-  Scheduled result = plan_block(flow, splitting, strategy, 0);
+  Scheduled result = plan_block(search(flow, splitting, strategy), strategy, 0);
   if (seeds.empty()) result.largest_body = result.peak;
   return result;
 }

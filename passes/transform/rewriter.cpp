@@ -1,8 +1,9 @@
 #include "passes/transform/rewriter.h"
 
 #include <algorithm>
-#include <map>
+#include <memory_resource>
 #include <ranges>
+#include <unordered_map>
 #include <utility>
 
 namespace koila {
@@ -10,8 +11,9 @@ namespace {
 
 constexpr int kMaxPasses = 12;
 
-bool same_attributes(const Node& a, const Node& b) {
-  return a.attributes == b.attributes && a.pinned == b.pinned &&
+bool same_work(const Node& a, const Node& b) {
+  return a.op == b.op && a.operands == b.operands && a.attributes == b.attributes &&
+         a.pinned == b.pinned &&
          (!a.op->is(Builtin::full) || same_literal(literal_of(a), literal_of(b)));
 }
 
@@ -29,8 +31,10 @@ Graph Rewriter::run(Graph graph, const Rule& rule) {
 bool Rewriter::pass(const Rule& rule) {
   std::vector<ValueId> current(graph_.types.size());
   for (std::size_t i = 0; i < current.size(); ++i) current[i] = static_cast<ValueId>(i);
-  for (const auto& readers : readers_of(graph_))
-    readers_.push_back(static_cast<int>(readers.size()));
+  readers_.resize(graph_.types.size());
+  for (const Node& node : graph_.nodes) {
+    for (const ValueId operand : node.operands) ++readers_[index(operand)];
+  }
   for (const auto* named : {&graph_.outputs, &graph_.updates}) {
     for (const Named& entry : *named) readers_[index(entry.value)] += 2;
   }
@@ -41,8 +45,11 @@ bool Rewriter::pass(const Rule& rule) {
   };
 
   bool changed = false;
-  std::map<std::pair<const Operator*, std::vector<ValueId>>, std::vector<std::size_t>> seen;
-  for (Node& node : std::exchange(graph_.nodes, {})) {
+  std::pmr::monotonic_buffer_resource memory;
+  std::pmr::unordered_multimap<std::size_t, std::size_t> seen(graph_.nodes.size(), &memory);
+  std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+  graph_.nodes.reserve(nodes.size());
+  for (Node& node : nodes) {
     for (ValueId& operand : node.operands) operand = current[index(operand)];
     if (node.op->has_effect()) {
       graph_.nodes.push_back(std::move(node));
@@ -55,16 +62,19 @@ bool Rewriter::pass(const Rule& rule) {
       changed = true;
       continue;
     }
-    auto& alike = seen[{node.op, node.operands}];
-    const auto twin = std::ranges::find_if(
-        alike, [&](std::size_t i) { return same_attributes(graph_.nodes[i], node); });
-    if (twin == alike.end()) {
-      alike.push_back(graph_.nodes.size());
+    std::size_t hash = std::hash<const Operator*>()(node.op);
+    for (const ValueId operand : node.operands) hash = (hash * 1'000'003) + index(operand);
+    const auto [first, last] = seen.equal_range(hash);
+    const auto twin = std::find_if(first, last, [&](const auto& other) {
+      return same_work(graph_.nodes[other.second], node);
+    });
+    if (twin == last) {
+      seen.emplace(hash, graph_.nodes.size());
       graph_.nodes.push_back(std::move(node));
       continue;
     }
     for (std::size_t i = 0; i < node.results.size(); ++i) {
-      replace(node.results[i], graph_.nodes[*twin].results[i]);
+      replace(node.results[i], graph_.nodes[twin->second].results[i]);
     }
     changed = true;
   }
@@ -110,14 +120,14 @@ Graph remove_dead(Graph graph) {
     for (const Named& entry : *named) needed[index(entry.value)] = true;
   }
   const auto is_needed = [&](ValueId id) { return needed[index(id)]; };
-  std::vector<Node> live;
   for (Node& node : std::views::reverse(graph.nodes)) {
-    if (!node.op->has_effect() && std::ranges::none_of(node.results, is_needed)) continue;
+    if (!node.op->has_effect() && std::ranges::none_of(node.results, is_needed)) {
+      node.op = nullptr;
+      continue;
+    }
     for (const ValueId operand : node.operands) needed[index(operand)] = true;
-    live.push_back(std::move(node));
   }
-  std::ranges::reverse(live);
-  graph.nodes = std::move(live);
+  std::erase_if(graph.nodes, [](const Node& node) { return node.op == nullptr; });
   std::erase_if(graph.leaves, [&](const Leaf& leaf) {
     return (leaf.role == Role::constant || leaf.role == Role::seed) && !is_needed(leaf.value);
   });

@@ -38,6 +38,7 @@ bool is_transfer(const Step& step) {
 
 std::vector<const View*> views_of(const Call& call) {
   std::vector<const View*> views;
+  views.reserve(2 * call.arguments.size());
   for (const Argument& argument : call.arguments) {
     if (const auto* view = std::get_if<View>(&argument)) views.push_back(view);
     if (const auto* list = std::get_if<std::vector<View>>(&argument)) {

@@ -130,6 +130,17 @@ struct Polynomial {
 
   static std::int64_t constant_part(const Size& size) { return size.constant_; }
 
+  static std::uint64_t hash(const Size& size, std::uint64_t seed) {
+    const auto mix = [&](std::uint64_t part) { seed = (seed ^ part) * 0x9e3779b97f4a7c15U; };
+    mix(static_cast<std::uint64_t>(size.constant_));
+    if (!size.terms_) return seed;
+    for (const Term& term : *size.terms_) {
+      mix(static_cast<std::uint64_t>(term.coefficient));
+      for (const Atom* atom : term.atoms) mix(std::hash<const Atom*>()(atom));
+    }
+    return seed;
+  }
+
   /// The polynomial with each atom replaced by what `change` gives for it.
   template <class Change>
   static Size map_atoms(const Size& size, const Change& change) {
@@ -146,6 +157,21 @@ struct Polynomial {
 namespace {
 
 using Term = Polynomial::Term;
+
+/// A model has few distinct sizes, and each layer does the same sums with them. So each operation
+/// keeps its latest results, in a small table for each thread.
+template <class Operation>
+auto memoised(const Size& a, const Size& b, const Operation& operation) {
+  struct Entry {
+    Size a;
+    Size b;
+    std::optional<decltype(operation())> result;
+  };
+  thread_local std::vector<Entry> entries(256);
+  Entry& entry = entries[Polynomial::hash(b, Polynomial::hash(a, 1)) >> 56U];
+  if (!entry.result || entry.a != a || entry.b != b) entry = {a, b, operation()};
+  return *entry.result;
+}
 
 std::string bracketed(const Size& size) {
   const bool bare = size.symbol() || size.constant().value_or(-1) >= 0;
@@ -226,7 +252,9 @@ std::optional<std::int64_t> Bindings::find(Symbol symbol) const {
 }
 
 Size::Size(Symbol symbol)
-    : Size(Polynomial::of(intern({Atom::Kind::symbol, symbol, {}, {}, symbol.name()}))) {}
+    : Size(memoised(static_cast<std::int64_t>(symbol.id()), 0, [&] {
+        return Polynomial::of(intern({Atom::Kind::symbol, symbol, {}, {}, symbol.name()}));
+      })) {}
 
 std::optional<std::int64_t> Size::constant() const {
   return terms_ ? std::nullopt : std::optional(constant_);
@@ -302,9 +330,11 @@ bool Size::operator==(const Size& other) const {
 Size operator+(const Size& a, const Size& b) {
   if (const auto constant = b.constant()) return Polynomial::shifted(a, *constant);
   if (const auto constant = a.constant()) return Polynomial::shifted(b, *constant);
-  auto terms = Polynomial::terms(a);
-  std::ranges::move(Polynomial::terms(b), std::back_inserter(terms));
-  return Polynomial::make(std::move(terms));
+  return memoised(a, b, [&] {
+    auto terms = Polynomial::terms(a);
+    std::ranges::move(Polynomial::terms(b), std::back_inserter(terms));
+    return Polynomial::make(std::move(terms));
+  });
 }
 
 Size operator*(const Size& a, const Size& b) {
@@ -313,16 +343,18 @@ Size operator*(const Size& a, const Size& b) {
   if (x && y) return multiply(*x, *y);
   if (x == 1) return b;
   if (y == 1) return a;
-  Polynomial::Terms terms;
-  const auto right_terms = Polynomial::terms(b);
-  for (const Term& left : Polynomial::terms(a)) {
-    for (const Term& right : right_terms) {
-      Term term{multiply(left.coefficient, right.coefficient), {}};
-      std::ranges::merge(left.atoms, right.atoms, std::back_inserter(term.atoms), atom_before);
-      terms.push_back(std::move(term));
+  return memoised(a, b, [&] {
+    Polynomial::Terms terms;
+    const auto right_terms = Polynomial::terms(b);
+    for (const Term& left : Polynomial::terms(a)) {
+      for (const Term& right : right_terms) {
+        Term term{multiply(left.coefficient, right.coefficient), {}};
+        std::ranges::merge(left.atoms, right.atoms, std::back_inserter(term.atoms), atom_before);
+        terms.push_back(std::move(term));
+      }
     }
-  }
-  return Polynomial::make(std::move(terms));
+    return Polynomial::make(std::move(terms));
+  });
 }
 
 Size operator-(const Size& a) { return a * -1; }
@@ -332,22 +364,25 @@ std::optional<Size> divide_exactly(const Size& a, const Size& b) {
   if (b == 0) return std::nullopt;
   if (b == 1) return a;
   if (a == b) return 1;
-  const Term lead = Polynomial::terms(b).front();
-  Size quotient;
-  for (Size rest = a; rest != 0;) {
-    const Term top = Polynomial::terms(rest).front();
-    const std::int64_t times = floor_quotient(top.coefficient, lead.coefficient);
-    if (multiply(times, lead.coefficient) != top.coefficient ||
-        !std::ranges::includes(top.atoms, lead.atoms, atom_before)) {
-      return std::nullopt;
+  return memoised(a, b, [&]() -> std::optional<Size> {
+    const Term lead = Polynomial::terms(b).front();
+    Size quotient;
+    for (Size rest = a; rest != 0;) {
+      const Term top = Polynomial::terms(rest).front();
+      const std::int64_t times = floor_quotient(top.coefficient, lead.coefficient);
+      if (multiply(times, lead.coefficient) != top.coefficient ||
+          !std::ranges::includes(top.atoms, lead.atoms, atom_before)) {
+        return std::nullopt;
+      }
+      Term term{times, {}};
+      std::ranges::set_difference(top.atoms, lead.atoms, std::back_inserter(term.atoms),
+                                  atom_before);
+      const Size part = Polynomial::make({term});
+      quotient = quotient + part;
+      rest = rest - part * b;
     }
-    Term term{times, {}};
-    std::ranges::set_difference(top.atoms, lead.atoms, std::back_inserter(term.atoms), atom_before);
-    const Size part = Polynomial::make({term});
-    quotient = quotient + part;
-    rest = rest - part * b;
-  }
-  return quotient;
+    return quotient;
+  });
 }
 
 Size gcd(const Size& a, const Size& b) {
@@ -368,29 +403,31 @@ Size floor_div(const Size& a, const Size& b) {
   if (!divisor) return quotient_atom(a, b);
   if (*divisor < 0) return floor_div(-a, -b);
 
-  // Multiples of the divisor move outside, so that equal quotients have one spelling.
-  Polynomial::Terms outside;
-  Polynomial::Terms inside;
-  std::int64_t common = *divisor;
-  for (const Term& term : Polynomial::terms(a)) {
-    if (term.atoms.empty()) continue;
-    (term.coefficient % *divisor == 0 ? outside : inside).push_back(term);
-    common = std::gcd(common, term.coefficient % *divisor);
-  }
-  const std::int64_t carried = floor_quotient(Polynomial::constant_part(a), *divisor);
-  const std::int64_t left = Polynomial::constant_part(a) - multiply(carried, *divisor);
-  for (Term& term : outside) term.coefficient /= *divisor;
-  Size whole = Polynomial::make(outside) + carried;
-  if (inside.empty()) return whole;
+  return memoised(a, b, [&] {
+    // Multiples of the divisor move outside, so that equal quotients have one spelling.
+    Polynomial::Terms outside;
+    Polynomial::Terms inside;
+    std::int64_t common = *divisor;
+    for (const Term& term : Polynomial::terms(a)) {
+      if (term.atoms.empty()) continue;
+      (term.coefficient % *divisor == 0 ? outside : inside).push_back(term);
+      common = std::gcd(common, term.coefficient % *divisor);
+    }
+    const std::int64_t carried = floor_quotient(Polynomial::constant_part(a), *divisor);
+    const std::int64_t left = Polynomial::constant_part(a) - multiply(carried, *divisor);
+    for (Term& term : outside) term.coefficient /= *divisor;
+    Size whole = Polynomial::make(outside) + carried;
+    if (inside.empty()) return whole;
 
-  for (Term& term : inside) term.coefficient /= common;
-  const Size rest = Polynomial::make(inside) + left / common;
-  const Size by = *divisor / common;
-  const Atom* nested = Polynomial::lone_atom(rest);
-  if (nested != nullptr && nested->kind == Atom::Kind::floor_div && nested->b.constant()) {
-    return whole + floor_div(nested->a + nested->b * (left / common), nested->b * by);
-  }
-  return whole + quotient_atom(rest, by);
+    for (Term& term : inside) term.coefficient /= common;
+    const Size rest = Polynomial::make(inside) + left / common;
+    const Size by = *divisor / common;
+    const Atom* nested = Polynomial::lone_atom(rest);
+    if (nested != nullptr && nested->kind == Atom::Kind::floor_div && nested->b.constant()) {
+      return whole + floor_div(nested->a + nested->b * (left / common), nested->b * by);
+    }
+    return whole + quotient_atom(rest, by);
+  });
 }
 
 Size ceil_div(const Size& a, const Size& b) { return floor_div(a + b - 1, b); }
@@ -416,13 +453,19 @@ bool provably_at_most(const Size& a, const Size& b) {
 }
 
 Size min(const Size& a, const Size& b) {
-  if (provably_at_most(a, b)) return a;
-  return provably_at_most(b, a) ? b : extreme_atom(Atom::Kind::min, a, b);
+  if (a.constant() && b.constant()) return a.constant() < b.constant() ? a : b;
+  return memoised(a, b, [&] {
+    if (provably_at_most(a, b)) return a;
+    return provably_at_most(b, a) ? b : extreme_atom(Atom::Kind::min, a, b);
+  });
 }
 
 Size max(const Size& a, const Size& b) {
-  if (provably_at_most(a, b)) return b;
-  return provably_at_most(b, a) ? a : extreme_atom(Atom::Kind::max, a, b);
+  if (a.constant() && b.constant()) return a.constant() < b.constant() ? b : a;
+  return memoised(a, b, [&] {
+    if (provably_at_most(a, b)) return b;
+    return provably_at_most(b, a) ? a : extreme_atom(Atom::Kind::max, a, b);
+  });
 }
 
 Size product(const Shape& shape) {

@@ -1,5 +1,6 @@
 #include "compiler/import/torch/recording.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
@@ -64,13 +65,17 @@ Recording import_recording(std::string_view json) {
   AtenProgram program;
   ImportOptions options;
   {
-    const nlohmann::json root = nlohmann::json::parse(json);
+    const auto next_line = [&json] {
+      const std::string_view line = json.substr(0, json.find('\n'));
+      json.remove_prefix(std::min(line.size() + 1, json.size()));
+      return nlohmann::json::parse(line);
+    };
+    const nlohmann::json root = next_line();
     for (const nlohmann::json& input : root.at("inputs")) {
       declare_recorded(input, program, options);
       recording.inputs.push_back(input["name"].get<std::string>());
     }
-    for (const nlohmann::json& node : root.at("nodes"))
-      program.body.nodes.push_back(recorded_node(node));
+    while (!json.empty()) program.body.nodes.push_back(recorded_node(next_line()));
     recording.gradients = root.at("gradients").get<std::size_t>();
     std::vector<AtenValue> results;
     for (const nlohmann::json& output : root.at("outputs")) {

@@ -1,11 +1,13 @@
 #pragma once
 
-// A step that the Python package has recorded, as JSON:
+// A step that the Python package has recorded, as lines of JSON. The first is an object:
 //
 //   inputs     {variable, name, dtype, dims: [[symbol or "", size], ...], weight, batch}
-//   nodes      [operator, source, [[argument, value], ...], results, unpacks, default dtype]
 //   outputs    values, of which the first `gradients` are gradients
 //   sizes      integers whose formulas the caller wants, to check later recordings against
+//
+// Each other line is a node: [operator, source, [[argument, value], ...], results, unpacks, default
+// dtype].
 //
 // A value is null, a boolean, an integer, a string, a list, {"float": hexadecimal} or {"variable":
 // n}.

@@ -108,6 +108,33 @@ TEST_CASE("inside one block the same search is activation checkpointing") {
   CHECK(residency.seconds() < before.seconds * 4 / 3);  // less than one more forward pass
 }
 
+TEST_CASE("a deep network, whose gains are mostly remembered, is checkpointed as well") {
+  const Graph step = chain(1, 600, false);
+  const Dataflow flow(step);
+  const Splitting whole = propagate(flow, {});
+  Residency residency(flow, whole, make_regions(flow, whole), {cost_model_of({})});
+  const Point before{residency.peak(), residency.seconds()};
+  recompute_to_fit(residency, before.peak / 10);
+  CHECK(residency.peak() <= before.peak / 10);
+  CHECK(residency.seconds() < before.seconds * 3 / 2);
+}
+
+TEST_CASE("a row of numbers knows its first largest one after additions to ranges") {
+  std::mt19937 random(0);
+  for (const std::size_t size : {1, 2, 7, 16, 37}) {
+    RangeMax tree(size);
+    std::vector<std::int64_t> plain(size);
+    for (int i = 0; i < 100; ++i) {
+      const auto [first, last] = std::minmax({random() % size, random() % size});
+      const auto amount = static_cast<std::int64_t>(random() % 9) - 4;
+      tree.add(first, last, amount);
+      for (std::size_t at = first; at <= last; ++at) plain[at] += amount;
+      REQUIRE(tree.argmax() == std::ranges::max_element(plain) - plain.begin());
+      REQUIRE(tree.at(i % size) == plain[i % size]);
+    }
+  }
+}
+
 TEST_CASE("undoing every change gives back the first figures") {
   const Graph step = chain(2, 6, true);
   const Dataflow flow(step);

@@ -1,5 +1,6 @@
 """From the recordings of one structure to one program, with symbols where their numbers differ."""
 
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -46,6 +47,11 @@ class Scalar(NamedTuple):
     dtype: torch.dtype
 
 
+@functools.cache
+def _parameter_types(op: Any) -> dict[str, Any]:
+    return {each.name: each.real_type for each in op._schema.arguments}
+
+
 class Lowering:
     """The last sample is the recording's own. Throws NotPlanned for a call with no form here."""
 
@@ -86,15 +92,13 @@ class Lowering:
         self._outputs = [encode(self._vars[root]) for root in recording.roots]
 
     def text(self) -> str:
-        return json.dumps(
-            {
-                "inputs": [*self._inputs, *self._extras[0], *self._extras[1]],
-                "nodes": self._program.nodes,
-                "outputs": self._outputs,
-                "gradients": self._recording.gradients,
-                "sizes": encode(list(self._checked)),
-            }
-        )
+        head = {
+            "inputs": [*self._inputs, *self._extras[0], *self._extras[1]],
+            "outputs": self._outputs,
+            "gradients": self._recording.gradients,
+            "sizes": encode(list(self._checked)),
+        }
+        return "\n".join([json.dumps(head), *self._program.nodes])
 
     def _column(self, position: int) -> Column:
         return tuple(sample.numbers[position] for sample in self._samples)
@@ -187,7 +191,7 @@ class Lowering:
     ) -> Arguments:
         name = call.name.removeprefix("aten::")
         operands = (self._vars[each] for each in node.inputs)
-        parameters = {each.name: each.real_type for each in call.op._schema.arguments}
+        parameters = _parameter_types(call.op)
 
         def lowered(key: str, value: Any) -> Any:
             if type(value) is TensorType:

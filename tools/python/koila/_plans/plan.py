@@ -23,7 +23,7 @@ from koila._plans import disk
 from koila._plans.budget import Scope
 from koila._plans.lowering import Lowering, Sample
 
-SECONDS_WORTH_SAVING = 1.0
+SECONDS_WORTH_SAVING = 2.0
 SECONDS_BEFORE_PROGRESS = 2.0
 
 Numbers = Sequence[Any]

@@ -1,5 +1,6 @@
 """A program of ATen's operators, in the form of compiler/import/torch/recording.h."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,7 @@ class NotPlanned(Exception):
         self.slot = slot
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Var:
     """With no number, it is a result that only the call's own backward kernel would read."""
 
@@ -38,7 +39,7 @@ class Var:
 
 class Program:
     def __init__(self) -> None:
-        self.nodes: list[list[Any]] = []
+        self.nodes: list[str] = []  # as JSON, which the garbage collector need not walk
         self.source, self.slot = "", 0  # of the nodes that come next
         self.dtype: torch.dtype | None = None  # stands for the default type in them
         self.rank = 0  # of the first result of the call that they are for
@@ -89,20 +90,21 @@ class Program:
         encoded = [[k, encode(v)] for k, v in arguments.items() if k not in STORAGE_ARGUMENTS]
         results = [self.variable() for _ in range(1 if count is None else count)]
         floating = self.dtype is not None and self.dtype.is_floating_point
-        self.nodes.append(
-            [
-                name if "::" in name else f"aten::{name}",
-                self.source,
-                encoded,
-                [result.number for result in results],
-                count is not None,
-                encode(self.dtype) if floating else None,
-            ]
-        )
+        node = [
+            name if "::" in name else f"aten::{name}",
+            self.source,
+            encoded,
+            [result.number for result in results],
+            count is not None,
+            encode(self.dtype) if floating else None,
+        ]
+        self.nodes.append(json.dumps(node))
         return results
 
 
 def encode(value: Any) -> Any:
+    if type(value) is int:
+        return value
     if isinstance(value, Var):
         if value.number is None:
             raise NotPlanned(value.slot)
