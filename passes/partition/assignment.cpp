@@ -156,9 +156,7 @@ class Cutter {
       const Node& node = flow_.node(n);
       if (node.op->is_free()) continue;
       const std::size_t anchor = anchors_[units_.of_node[n]];
-      const Size flops = node.op->flops ? node.op->flops(Signature(flow_.graph(), node)) : 0;
-      loads_[anchor].seconds +=
-          static_cast<double>(flow_.hint(flops)) / cost_model.flops_per_second;
+      loads_[anchor].seconds += flow_.arithmetic_seconds(n, cost_model);
       for (const ValueId result : node.results)
         loads_[anchor].seconds += bytes(result) / cost_model.cache_bytes_per_second;
       for (const ValueId operand : node.operands) {

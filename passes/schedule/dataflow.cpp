@@ -53,6 +53,15 @@ Dataflow::Dataflow(const Graph& graph)
   }
 }
 
+double Dataflow::arithmetic_seconds(NodeIndex n, const CostModel& cost_model) const {
+  const Node& own = node(n);
+  if (!own.op->flops) return 0;
+  const Signature signature(graph(), own);
+  return cost_model.arithmetic_seconds({own.op->name,
+                                        own.operands.empty() ? DType::f32 : signature.in(0).dtype,
+                                        static_cast<double>(hint(own.op->flops(signature)))});
+}
+
 const DimFactors& Dataflow::result_factors(NodeIndex producer, ValueId id) const {
   const auto& results = node(producer).results;
   return factors(producer).results[std::ranges::find(results, id) - results.begin()];

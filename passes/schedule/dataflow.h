@@ -6,6 +6,7 @@
 
 #include "compiler/ir/factors.h"
 #include "compiler/ir/graph.h"
+#include "runtime/cost/cost_model.h"
 
 namespace koila {
 
@@ -31,6 +32,7 @@ class Dataflow {
   /// At the hints.
   [[nodiscard]] std::int64_t bytes(ValueId id) const { return bytes_[index(id)]; }
   [[nodiscard]] std::int64_t hint(const Size& size) const { return size.evaluate(hints_); }
+  [[nodiscard]] double arithmetic_seconds(NodeIndex n, const CostModel& cost_model) const;
   /// The factors of a value, in the node that makes it.
   [[nodiscard]] const DimFactors& result_factors(NodeIndex producer, ValueId id) const;
 

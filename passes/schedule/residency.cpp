@@ -94,9 +94,7 @@ Residency::Cost Residency::cost_of(NodeIndex n) const {
   const Factors& factors = flow_->factors(n);
   const CostModel& cost_model = assumptions_.cost_model;
   const auto& split = splitting_->splits[n];
-  const Size flops = node.op->flops ? node.op->flops(Signature(flow_->graph(), node)) : 0;
-  Cost cost{static_cast<double>(flow_->hint(flops)) / cost_model.flops_per_second,
-            cost_model.call_seconds};
+  Cost cost{flow_->arithmetic_seconds(n, cost_model), cost_model.call_seconds};
 
   // Pointwise nodes share a loop with their neighbours, and with it most of their traffic.
   const double share = node.op->is_pointwise() ? 0.3 : 1;

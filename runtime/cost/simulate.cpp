@@ -1,11 +1,11 @@
 #include "runtime/cost/simulate.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <utility>
 
-#include "runtime/cost/cost_model.h"
 #include "runtime/cost/pipeline_loop.h"
 #include "runtime/cost/placement.h"
 #include "runtime/plan/lifetimes.h"
@@ -72,7 +72,8 @@ class Simulation {
     choice_.chunks.resize(static_cast<std::size_t>(schedule_.sweep_count));
   }
 
-  void record(const Choice& choice, Trace& trace) {
+  void record(const Choice& choice, const std::optional<CostModel>& rates, Trace& trace) {
+    cost_model_ = rates.value_or(cost_model_);
     choice_.chunks = choice.chunks;
     trace_ = &trace;
     run();
@@ -84,6 +85,7 @@ class Simulation {
     const Cost cost = block(schedule_.body, lifetimes_of(setting_.program, schedule_), live, 0);
     choice_.peak_bytes = cost.peak;
     choice_.seconds = cost.seconds + cost.copy_seconds;
+    if (trace_ != nullptr) trace_->seconds = choice_.seconds;
     if (choice_.streaming > (setting_.host_inputs ? Streaming::inputs : Streaming::none)) {
       choice_.seconds *= kStreamingHandicap;
     } else if (setting_.host_inputs && choice_.streaming == Streaming::none) {
@@ -178,20 +180,33 @@ class Simulation {
   }
 
   [[nodiscard]] double seconds_of(const Call& call, int depth) const {
-    double seconds = cost_model_.call_seconds + (static_cast<double>(call.flops.evaluate(sizes_)) /
-                                                 cost_model_.flops_per_second);
-    for (const View* view : views_of(call)) {
-      auto bytes = static_cast<double>(element_bytes(buffer(view->buffer).dtype));
+    double seconds = cost_model_.call_seconds;
+    KernelWork work{call.op, DType::i64, static_cast<double>(call.flops.evaluate(sizes_))};
+    const auto elements_of = [&](const View* view) {
+      double elements = 1;
       for (std::size_t d = 0; d < view->shape.size(); ++d) {
-        if (view->strides[d] != 0) bytes *= static_cast<double>(view->shape[d].evaluate(sizes_));
+        if (view->strides[d] != 0) elements *= static_cast<double>(view->shape[d].evaluate(sizes_));
       }
+      return elements;
+    };
+    const std::vector<const View*> views = views_of(call);
+    const std::size_t picked = picked_tensor(call.op).value_or(views.size());
+    const double most = picked < views.size() ? elements_of(views[picked]) : HUGE_VAL;
+    for (const View* view : views) {
+      const double elements = std::min(elements_of(view), most);
+      const DType dtype = buffer(view->buffer).dtype;
+      const double bytes = elements * static_cast<double>(element_bytes(dtype));
+      // Sums of 16-bit products are wider than their factors.
+      if (is_floating(dtype) && element_bytes(dtype) <= element_bytes(work.dtype))
+        work.dtype = dtype;
+      work.elements = std::max(work.elements, elements);
       // What a loop reads from outside itself was last touched a whole chunk ago.
       const auto id = static_cast<std::size_t>(view->buffer);
       seconds += depth_of_[id] < depth
                      ? bytes / cost_model_.memory_bytes_per_second
                      : cost_model_.transfer_seconds(bytes, static_cast<double>(held_[id]));
     }
-    return seconds;
+    return seconds + cost_model_.arithmetic_seconds(work);
   }
 
   Cost sweep(const Sweep& loop, const Lifetimes& body, std::int64_t live, int depth) {
@@ -282,9 +297,7 @@ class Simulation {
       event.own_bytes += held_[static_cast<std::size_t>(id)];
       event.own_formula = event.own_formula + bytes_of(buffer(id));
     }
-    if (trace_->events.empty() || cost.peak > trace_->events[trace_->peak].live_bytes) {
-      trace_->peak = trace_->events.size();
-      trace_->at_peak.clear();
+    if (trace_->events.size() == trace_->peak) {
       for (std::size_t i = 0; i < held_.size(); ++i) {
         if (held_[i] > 0) trace_->at_peak.push_back({&buffer(static_cast<BufferId>(i)), held_[i]});
       }
@@ -416,10 +429,15 @@ std::int64_t chunk_length(std::int64_t extent, std::int64_t chunk, std::int64_t 
   return count == 0 ? 0 : (extent / count) + (i < extent % count ? 1 : 0);
 }
 
-Trace trace(const Setting& setting, const Choice& choice) {
+Trace trace(const Setting& setting, const Choice& choice, const std::optional<CostModel>& rates) {
+  // The first run finds the peak, and the second notes what is held there.
   Trace result;
-  Simulation(setting, choice.schedule, choice.streaming, Simulation::Mode::given)
-      .record(choice, result);
+  for (int run = 0; run < 2; ++run) {
+    const auto peak = std::ranges::max_element(result.events, {}, &TraceEvent::live_bytes);
+    result = {.peak = static_cast<std::size_t>(peak - result.events.begin())};
+    Simulation(setting, choice.schedule, choice.streaming, Simulation::Mode::given)
+        .record(choice, rates, result);
+  }
   std::ranges::stable_sort(result.at_peak, std::greater<>(), &Holding::bytes);
   return result;
 }

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/plan/machine.h"
+#include "runtime/cost/cost_model.h"
 #include "runtime/plan/plan.h"
 #include "runtime/plan/spill.h"
 
@@ -20,7 +20,7 @@ struct Choice {
   std::vector<std::int64_t> chunks;  // the longest chunk, by Sweep::id
   /// Weights, inputs, optimiser state, results, temporaries, scratch and the machine's reserve.
   std::int64_t peak_bytes = 0;
-  double seconds = 0;  // a model's estimate, good for comparisons only
+  double seconds = 0;  // at the fixed rates, for comparisons; a Trace predicts
   Streaming streaming = Streaming::none;
 };
 
@@ -79,9 +79,12 @@ struct Trace {
   std::vector<TraceEvent> events;
   std::size_t peak = 0;          // an index into events
   std::vector<Holding> at_peak;  // the largest first
+  double seconds = 0;            // of the step
 };
 
-Trace trace(const Setting& setting, const Choice& choice);
+/// Its times are at `rates`, such as known_rates(), or else at the fixed ones.
+Trace trace(const Setting& setting, const Choice& choice,
+            const std::optional<CostModel>& rates = {});
 
 /// The lines of a refusal that say what takes the memory at a choice's peak.
 std::string describe_peak(const Setting& setting, const Choice& choice);

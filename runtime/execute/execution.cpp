@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/execute/profile.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/support/fail.h"
 
@@ -59,6 +60,10 @@ void Execution::run(void (Executable::*part)(RunState&) const, Profile* profile)
 }
 
 void Execution::run_forward(const Request& request, const Weights& weights, Profile* profile) {
+  if (profile != nullptr) {
+    profile->setting.emplace(entry_->schedule_cache().setting(request.key));
+    profile->choice = choice_;
+  }
   const std::vector<Buffer>& buffers = entry_->program().buffers;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     const auto id = static_cast<BufferId>(i);

@@ -22,6 +22,7 @@ struct Row {
   std::string name;
   std::int64_t calls = 0;
   double milliseconds = 0;
+  double predicted = 0;  // milliseconds too
   double flops = 0;
   std::int64_t own_bytes = 0;
   std::int64_t live_bytes = 0;
@@ -38,7 +39,7 @@ std::string shapes_of(const Call& call) {
 }
 
 /// The slowest first.
-std::vector<Row> rows_by(const Profile& profile,
+std::vector<Row> rows_by(const Profile& profile, const Trace& predicted,
                          const std::function<std::string(const Call&)>& name_of) {
   std::map<std::string, Row> by_name;
   std::unordered_map<const Call*, Row*> by_call;
@@ -54,6 +55,10 @@ std::vector<Row> rows_by(const Profile& profile,
     row->own_bytes = std::max(row->own_bytes, event.own_bytes);
     row->live_bytes = std::max(row->live_bytes, event.live_bytes);
   }
+  for (const TraceEvent& event : predicted.events) {
+    if (const auto row = by_call.find(event.call); row != by_call.end())
+      row->second->predicted += 1e3 * event.seconds;
+  }
   std::vector<Row> rows;
   rows.reserve(by_name.size());
   for (const auto& [name, row] : by_name) {
@@ -65,13 +70,14 @@ std::vector<Row> rows_by(const Profile& profile,
 
 void print(std::ostream& out, const char* title, const std::vector<Row>& rows, std::size_t shown,
            double total) {
-  out << "\n        ms      %    calls  GFLOP/s        own       live  " << title << '\n';
+  out << "\n        ms  predicted      %    calls  GFLOP/s        own       live  " << title
+      << '\n';
   for (std::size_t i = 0; i < std::min(rows.size(), shown); ++i) {
     const Row& row = rows[i];
-    out << std::setw(10) << row.milliseconds << std::setw(7) << 100 * row.milliseconds / total
-        << std::setw(9) << row.calls << std::setw(9) << row.flops / row.milliseconds / 1e6
-        << std::setw(11) << format_bytes(row.own_bytes) << std::setw(11)
-        << format_bytes(row.live_bytes) << "  " << printable(row.name) << '\n';
+    out << std::setw(10) << row.milliseconds << std::setw(11) << row.predicted << std::setw(7)
+        << 100 * row.milliseconds / total << std::setw(9) << row.calls << std::setw(9)
+        << row.flops / row.milliseconds / 1e6 << std::setw(11) << format_bytes(row.own_bytes)
+        << std::setw(11) << format_bytes(row.live_bytes) << "  " << printable(row.name) << '\n';
   }
   if (rows.size() > shown) {
     out << "  and " << rows.size() - shown << " more\n";
@@ -80,7 +86,7 @@ void print(std::ostream& out, const char* title, const std::vector<Row>& rows, s
 
 }  // namespace
 
-std::string profile_table(const Profile& profile, std::size_t rows) {
+std::string profile_table(const Profile& profile, const CostModel& rates, std::size_t rows) {
   if (profile.events.empty()) {
     return "The step made no calls.\n";
   }
@@ -89,12 +95,13 @@ std::string profile_table(const Profile& profile, std::size_t rows) {
   const auto op = [](const Call& call) { return call.op; };
   const auto node = [](const Call& call) { return call.source; };
   const auto kind = [](const Call& call) { return concat(call.op, " ", shapes_of(call)); };
+  const Trace predicted = trace(profile.setting.value(), profile.choice, rates);
   std::ostringstream out;
   out << std::fixed << std::setprecision(1) << profile.events.size() << " calls in " << total
-      << " ms\n";
-  print(out, "operator", rows_by(profile, op), profile.events.size(), total);
-  print(out, "node", rows_by(profile, node), rows, total);
-  print(out, "operator and shapes", rows_by(profile, kind), rows, total);
+      << " ms, where " << 1e3 * predicted.seconds << " ms were predicted\n";
+  print(out, "operator", rows_by(profile, predicted, op), profile.events.size(), total);
+  print(out, "node", rows_by(profile, predicted, node), rows, total);
+  print(out, "operator and shapes", rows_by(profile, predicted, kind), rows, total);
   return out.str();
 }
 

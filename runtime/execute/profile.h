@@ -2,10 +2,11 @@
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "runtime/plan/plan.h"
+#include "runtime/cost/simulate.h"
 
 namespace koila {
 
@@ -23,10 +24,14 @@ struct Profile {
   };
 
   std::vector<Event> events;
+  /// What the step ran with.
+  std::optional<Setting> setting;
+  Choice choice;
 };
 
-/// Time and memory by operator, then the `rows` slowest nodes and the `rows` slowest calls.
-std::string profile_table(const Profile& profile, std::size_t rows);
+/// Time and memory by operator, then the `rows` slowest nodes and the `rows` slowest calls. Beside
+/// each time is what `rates` predict.
+std::string profile_table(const Profile& profile, const CostModel& rates, std::size_t rows);
 
 /// In the Trace Event format, which Perfetto opens.
 std::string profile_trace(const Profile& profile);

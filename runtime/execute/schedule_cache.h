@@ -32,6 +32,7 @@ class ScheduleCache {
     bool operator==(const Key&) const = default;
   };
 
+  [[nodiscard]] Setting setting(const Key& key) const;
   /// The sizes with the machine's symbols.
   [[nodiscard]] Bindings bindings(const Key& key) const;
   /// Throws BudgetError, in terms of the whole budget of `limit` bytes.
@@ -56,7 +57,6 @@ class ScheduleCache {
     std::int64_t bytes = 0;
   };
 
-  [[nodiscard]] Setting setting(const Key& key) const;
   std::optional<Fitting> answer(const Key& key, std::optional<std::size_t> schedule,
                                 std::int64_t room);
 

@@ -1,6 +1,7 @@
 """`koila run`: its report, its refusals, and its memory as the kernel counts it."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -33,6 +34,33 @@ def test_report_profile_and_trace(digits):
     events = json.loads((digits / "trace.json").read_text())["traceEvents"]
     assert max(event["args"].get("bytes", 0) for event in events) == report["peak_bytes"]
     assert load_file(digits / "out.safetensors")["output/logits"].shape == (1797, 10)
+
+
+def test_rates_predict_and_never_choose(digits):
+    def report():
+        return json.loads(digits.run("koilac inspect plan.json --json"))
+
+    digits.environment["KOILA_CACHE_DIR"] = str(digits / "cache")
+    typical = report()
+    assert not typical["rates_measured"]
+    predicted = re.compile(r"where ([\d.]+) ms were predicted")
+    assert float(predicted.search(digits.run(f"{RUN_DIGITS} --profile"))[1]) > 0
+    # A busy machine's rates are used, but not kept.
+    assert report()["rates_measured"] == any(digits.folder.glob("cache/rates/*"))
+    assert [sweep["chunk"] for sweep in report()["sweeps"]] == [
+        sweep["chunk"] for sweep in typical["sweeps"]
+    ]
+    digits.environment["KOILA_CACHE_DIR"] = str(digits / "plan.json")  # no folder can be made
+    assert predicted.search(digits.run(f"{RUN_DIGITS} --profile"))
+
+
+def test_one_chunk_takes_what_no_chunking_does(shell):
+    summary = shell.run(
+        "koilac models/digits.onnx --loss cross-entropy --budget 1GiB --device cpu -o plan.json"
+    )
+    assert "1 chunk of" in summary
+    chunked, whole = re.search(r"peak +(.*) with chunking, (.*) without", summary).groups()
+    assert chunked == whole
 
 
 def test_refusals_leave_the_result_alone(digits):

@@ -18,9 +18,12 @@ file(CONFIGURE OUTPUT report_page.inc CONTENT "R\"page(@page@)page\"" @ONLY)
 set_source_files_properties(report/html_view.cpp PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
+koila_library(driver_calibrate STATIC calibrate ON runtime)
+
 # `koila run` and `koila train`, which need no compiler.
 koila_library(driver_data STATIC data ON runtime)
-koila_library(driver_run STATIC run ON driver_data USES nlohmann_json::nlohmann_json)
+koila_library(driver_run STATIC run ON driver_data driver_calibrate
+              USES nlohmann_json::nlohmann_json)
 koila_library(driver_train STATIC train ON driver_run USES nlohmann_json::nlohmann_json)
 if(NOT KOILA_COMPILER)
   return()
@@ -31,8 +34,8 @@ koila_layer(driver_compile compile ON passes import driver_report USES ${CMAKE_D
 target_include_directories(koila_driver_compile PUBLIC include)
 koila_switch(compile/compile.cpp KOILA_CUDA KOILA_CUDA)
 
-koila_library(driver_verify STATIC verify ON driver_compile runtime)
-koila_library(driver_recording STATIC recording ON driver_compile runtime)
+koila_library(driver_verify STATIC verify ON driver_compile driver_calibrate)
+koila_library(driver_recording STATIC recording ON driver_compile driver_calibrate)
 
 # For programs that compile at start-up, with one public header.
 add_library(koila_compiler_library SHARED)

@@ -1,5 +1,6 @@
 #include <memory>
 
+#include "tools/driver/calibrate/calibrate.h"
 #include "tools/driver/command_line.h"
 #include "tools/driver/compile/compile_command.h"
 #include "tools/koilac/export_command.h"
@@ -31,7 +32,7 @@ void add_commands(CLI::App& app) {
   add_fit_command(app);
   add_export_command(app);
   app.callback([&app, command] {
-    if (app.get_subcommands().empty()) run(*command);
+    if (app.get_subcommands().empty()) run(*command, calibrate_for);
   });
 }
 

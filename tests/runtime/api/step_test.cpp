@@ -154,7 +154,7 @@ TEST_CASE("a profile has every call of the step") {
   CHECK(profile.events[1].call->op == "aten::tanh");
   CHECK(profile.events[1].own_bytes == kRow);
   CHECK(profile.events[1].live_bytes <= report.peak_bytes);
-  CHECK(profile_table(profile, 5).find("aten::tanh") != std::string::npos);
+  CHECK(profile_table(profile, cost_model_of({}), 5).find("aten::tanh") != std::string::npos);
 }
 
 /// The inference plan, whose calls are matmul, tanh and map, with one of them changed.

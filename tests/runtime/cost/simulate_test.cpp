@@ -64,6 +64,31 @@ TEST_CASE("on a GPU, room is left for holes unless that is much slower") {
   CHECK(chunk_in_room_for_all(0) == 100);  // where a second chunk doubles the time
 }
 
+TEST_CASE("a product takes its launch, its flops at its factors' rate, and its traffic") {
+  Plan plan = small_plan();
+  const View gradient{BufferId{2}, 0, {16}, {1}};
+  const View x{BufferId{0}, 0, {100, 16}, {16, 1}};
+  plan.main.buffers[0].dtype = DType::bf16;
+  plan.main.schedules = {{{}, {Call{"koila::matmul", {gradient, x, x}, {}, 0, 6000}}}};
+  CostModel rates = cost_model_of(kMachine);
+  rates.call_seconds = 1;
+  rates.product_flops_per_second = {10, 20, 30, 1000};
+  rates.cache_bytes_per_second = 64;
+  const Setting setting{plan, plan.main, hints_of(plan), kMachine};
+  CHECK(trace(setting, {}, rates).seconds == doctest::Approx(1 + 6 + ((64 + 3200 + 3200) / 64.0)));
+}
+
+TEST_CASE("to take rows takes no longer from a larger table") {
+  const auto seconds = [](std::int64_t rows) {
+    Plan plan = small_plan();
+    const View gradient{BufferId{2}, 0, {1, 16}, {16, 1}};
+    const View table{BufferId{0}, 0, {rows, 16}, {16, 1}};
+    plan.main.schedules = {{{}, {Call{"koila::take", {gradient, table}}}}};
+    return leanest({plan, plan.main, hints_of(plan), kMachine}).seconds;
+  };
+  CHECK(seconds(100) == seconds(2));
+}
+
 TEST_CASE("a refusal names the floor and what takes the memory") {
   const Plan plan = small_plan();
   try {

@@ -94,6 +94,24 @@ TEST_CASE("masked_matmul leaves out the rows of its mask, whatever they hold") {
         "a masked product of 3 rows cannot multiply f32[2, 3] by f32[3, 4] into f32[2, 4]");
 }
 
+TEST_CASE("a low-rank adapter's products agree with ATen's, on any number of threads") {
+  Dice dice;
+  for (const std::int64_t rank : {4, 16, 32}) {
+    dice.vary_threads();
+    const Tensor x = normal({415, 592}, at::kFloat);
+    const Tensor low = normal({415, rank}, at::kFloat);
+    const Tensor down = normal({rank, 592}, at::kFloat);
+    for (const auto& [a, b] : {std::pair(x, down.t()), {low, down}, {low.t(), x}, {x.t(), low}}) {
+      const Tensor out = normal({a.size(0), b.size(1)}, at::kFloat);
+      const Tensor expected = at::matmul(a.to(at::kDouble), b.to(at::kDouble)) + out;
+      INFO(a.sizes(), " by ", b.sizes());
+      CHECK(run("matmul", {out, a, b, Tensor(), true}) <=
+            bytes_of(matmul_scratch(DType::f32, shape_of(out), a.size(1))));
+      CHECK(close(out, expected));
+    }
+  }
+}
+
 TEST_CASE("matmul refuses operands that do not fit") {
   const auto error_with = [](const Tensor& b, const Tensor& bias = {}) {
     return error_of("matmul", {at::empty({2, 4}), at::ones({2, 3}), b, bias, false});

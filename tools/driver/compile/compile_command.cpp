@@ -11,7 +11,7 @@ namespace koila {
 
 std::vector<std::string> printable_passes() { return pass_names(); }
 
-void run(CompileCommand command) {
+void run(CompileCommand command, void (*calibrate)(const Plan&)) {
   if (command.model.empty()) throw UsageError("name a model, or see --help");
   if (command.plan.empty())
     command.plan = std::filesystem::path(command.model).replace_extension(".plan.json");
@@ -21,6 +21,7 @@ void run(CompileCommand command) {
   };
   const Compilation compilation = compile_or_advise(command.model, options);
   write_plan(command.plan, compilation);
+  calibrate(compilation.plan);
   print_summary(std::cout, compilation, command.plan);
 }
 

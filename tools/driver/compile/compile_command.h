@@ -8,6 +8,8 @@
 
 namespace koila {
 
+struct Plan;
+
 /// The arguments of koilac with no subcommand.
 struct CompileCommand {
   std::filesystem::path model;
@@ -19,7 +21,8 @@ struct CompileCommand {
 /// What `print_after` may be.
 std::vector<std::string> printable_passes();
 
-/// Writes the plan, and prints its summary.
-void run(CompileCommand command);
+/// Writes the plan, and prints its summary. `calibrate` comes between: it runs kernels, which
+/// the compiler cannot.
+void run(CompileCommand command, void (*calibrate)(const Plan&));
 
 }  // namespace koila

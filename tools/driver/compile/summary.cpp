@@ -5,6 +5,7 @@
 #include <iomanip>
 #include <map>
 
+#include "runtime/cost/measured_rates.h"
 #include "runtime/cost/placement.h"
 #include "runtime/cost/simulate.h"
 #include "runtime/plan/ranks.h"
@@ -86,6 +87,25 @@ std::string describe_spilled(const Setting& setting, const Choice& choice) {
   return text;
 }
 
+/// A sweep holds all its gradients from the start, so it can take more than a step with no sweep
+/// does. It is then compared with itself, in one chunk.
+std::int64_t bytes_without_chunking(const Setting& setting, Choice choice) {
+  if (choice.peak_bytes <= setting.plan.unchunked_peak_bytes)
+    return setting.plan.unchunked_peak_bytes;
+  std::ranges::fill(choice.chunks, INT64_MAX);
+  const Trace whole = trace(setting, choice);
+  return whole.events.empty() ? choice.peak_bytes : whole.events[whole.peak].live_bytes;
+}
+
+std::string describe_time(const Setting& setting, const Choice& choice) {
+  const CostModel rates = known_rates(setting.machine);
+  const double seconds = trace(setting, choice, rates).seconds;
+  const double shown = seconds < 1 ? seconds * 1e3 : seconds;
+  return concat("about ", std::fixed, std::setprecision(shown < 10 ? 1 : 0), shown,
+                seconds < 1 ? " ms" : " s", " a step, at ",
+                rates.measured ? "this machine's measured" : "typical", " rates");
+}
+
 void print_plan(std::ostream& out, const Plan& plan, const Budget& budget,
                 const std::filesystem::path& written) {
   const auto number = stage_of(plan);
@@ -112,10 +132,11 @@ void print_plan(std::ostream& out, const Plan& plan, const Budget& budget,
                          " for each of ", counted(plan.hints.at(ranks_symbol().name()), "rank")));
   }
   line("peak", concat(format_bytes(choice.peak_bytes), " with chunking, ",
-                      format_bytes(plan.unchunked_peak_bytes), " without; the floor is ",
-                      format_bytes(floor)));
+                      format_bytes(bytes_without_chunking(setting, choice)),
+                      " without; the floor is ", format_bytes(floor)));
   line("chunks",
        number ? "the stages agree on them for each batch" : describe_chunks(setting, choice));
+  if (!number) line("time", describe_time(setting, choice));
   if (const std::string spilled = describe_spilled(setting, choice); !spilled.empty())
     line("spills", spilled);
   line("trains", describe_training(setting));

@@ -11,6 +11,7 @@
 #include "runtime/execute/binding.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/support/fail.h"
+#include "tools/driver/calibrate/calibrate.h"
 #include "tools/driver/compile/summary.h"
 #include "tools/driver/report/report.h"
 #include "tools/driver/report/views.h"
@@ -111,12 +112,14 @@ RecordedPlan::Results RecordedPlan::run(const std::vector<at::Tensor>& inputs,
 
 std::string RecordedPlan::summary() const {
   std::ostringstream text;
+  calibrate_for(plan());
   print_summary(text, {{plan()}, memory_.resolved()}, {});
   return text.str();
 }
 
 std::string RecordedPlan::report() const {
   const Plan whole = plan();
+  calibrate_for(whole);
   return report_of(whole, whole.budget_bytes).dump();
 }
 

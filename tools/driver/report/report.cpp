@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "runtime/cost/measured_rates.h"
 #include "runtime/cost/placement.h"
 #include "runtime/support/fail.h"
 #include "tools/driver/report/modules.h"
@@ -177,7 +178,8 @@ Budget budget_on(const std::string& device, std::string_view text) {
 Json report_of(const Plan& plan, std::int64_t budget) {
   const Setting setting = setting_of(plan);
   const Choice choice = choose(setting, budget);
-  const Trace traced = trace(setting, choice);
+  const CostModel rates = known_rates(setting.machine);
+  const Trace traced = trace(setting, choice, rates);
   Json report{{"format_version", kPlanFormatVersion},
               {"model", plan.model},
               {"device", plan.device},
@@ -187,7 +189,8 @@ Json report_of(const Plan& plan, std::int64_t budget) {
               {"peak_bytes", choice.peak_bytes},
               {"unchunked_peak_bytes", plan.unchunked_peak_bytes},
               {"floor_bytes", floor_bytes(setting)},
-              {"seconds", choice.seconds},
+              {"seconds", traced.seconds},
+              {"rates_measured", rates.measured},
               {"sweeps", sweeps_of(setting, choice, traced)},
               {"nodes", nodes_of(traced)}};
   add_memory(setting, choice, traced, report);

@@ -19,6 +19,7 @@
 #include "runtime/plan/ranks.h"
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/fail.h"
+#include "tools/driver/calibrate/calibrate.h"
 #include "tools/driver/data/column.h"
 #include "tools/driver/data/data_files.h"
 #include "tools/driver/run/rank.h"
@@ -190,7 +191,8 @@ void run_rank(const RunCommand& command, const Rank& rank) {
 
   (command.json ? print_json : print_summary)(report, seconds, runner.budget(), ranks);
   if (command.profile) {
-    (command.json ? std::cerr : std::cout) << profile_table(profile, kProfileRows);
+    const CostModel rates = calibrate(profile.setting.value().machine);
+    (command.json ? std::cerr : std::cout) << profile_table(profile, rates, kProfileRows);
   }
 }
 

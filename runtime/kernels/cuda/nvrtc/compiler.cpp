@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "runtime/io/atomic_file.h"
+#include "runtime/io/cache_folder.h"
 #include "runtime/io/input_file.h"
 #include "runtime/support/digest.h"
 #include "runtime/support/fail.h"
@@ -84,11 +84,6 @@ void write_entry(const fs::path& path, const std::string& entry) try {
 } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next process compiles it again
 }
 
-fs::path folder_named_by(const char* variable) {
-  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe): read only
-  return value == nullptr ? "" : value;
-}
-
 }  // namespace
 
 std::string compile(const std::string& program, int capability) {
@@ -123,13 +118,6 @@ std::string compile_cached(const std::string& program, int capability, const fs:
   return code;
 }
 
-fs::path kernel_cache_folder() {
-  if (const fs::path own = folder_named_by("KOILA_CACHE_DIR"); !own.empty()) return own / "kernels";
-  if (const fs::path cache = folder_named_by("XDG_CACHE_HOME"); cache.is_absolute()) {
-    return cache / "koila" / "kernels";
-  }
-  const fs::path home = folder_named_by("HOME");
-  return home.empty() ? home : home / ".cache" / "koila" / "kernels";
-}
+fs::path kernel_cache_folder() { return cache_folder("kernels"); }
 
 }  // namespace koila::gpu
