@@ -3,12 +3,14 @@
 import json
 import os
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from finetuning import Job
 from safetensors.torch import save_file
 from torch.utils import flop_counter
 from workloads import Batch, Workload
@@ -30,7 +32,7 @@ def torch_peak(model: Workload, batch: Batch, step: Step) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         step(batch)
     events = profile.profiler.kineto_results.events()
-    live = peak = sum(tensor.nbytes for tensor in (*model.parameters(), *batch.values()))
+    live = peak = sum(tensor.nbytes for tensor in (*model.held(), *batch.values()))
     for event in sorted(events, key=lambda event: event.start_ns()):
         if event.name() == "[memory]":
             live += event.nbytes()
@@ -55,28 +57,37 @@ def time_torch(model: Workload, batch: Batch, step: Step, steps: int) -> Figures
 
 
 def count_flops(model: Workload, batch: Batch) -> int:
-    """Of the matrix products, convolutions and attention in one step. It computes nothing."""
+    """Of the matrix products, convolutions and attention that one step needs."""
 
-    def attention(products: int) -> Callable[..., int]:
-        def count(first: torch.Size, *_: Any, **__: Any) -> int:
-            return 2 * products * first.numel() * first[-2]
+    def attention(products: int, causal_at: int) -> Callable[..., int]:
+        def count(*shapes: Any, is_causal: bool = False, **_: Any) -> int:
+            halved = shapes[causal_at] if len(shapes) > causal_at else is_causal
+            return int((1 if halved else 2) * products * shapes[0].numel() * shapes[0][-2])
 
         return count
 
     aten = torch.ops.aten
     unlisted = {
-        aten._scaled_dot_product_flash_attention_for_cpu: attention(2),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(4),
+        aten._scaled_dot_product_flash_attention_for_cpu: attention(2, causal_at=4),
+        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention(4, causal_at=7),
     }
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True) as fake:
-        named = [*model.named_parameters(), *model.named_buffers()]
-        weights: Batch = {name: fake.from_tensor(value) for name, value in named}
-        inputs = tuple(fake.from_tensor(value) for value in batch.values())
-        with flop_counter.FlopCounterMode(display=False, custom_mapping=unlisted) as counter:
-            result = torch.func.functional_call(model, weights, inputs)
-            if model.trains:
-                torch.autograd.backward(result)
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=unlisted) as counter:
+        model.needed_work(batch)
     return int(counter.get_total_flops())
+
+
+def time_fitted(job: Job, budget: int, steps: int) -> tuple[Figures, dict[str, Any]]:
+    """Through koila.fit, with its recording. It also gives the plan's report."""
+    import koila
+
+    model, batch = job.make()
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        more: dict[str, Any] = {"optimizer": "adam"}
+        if not job.rank:
+            more = {"optimizer": model.optimizer, "spill": folder}
+        model.net = koila.fit(model.net, budget, outputs=[], **more)
+        seconds = best_seconds(model, batch, model.step, steps + 1)
+        return Figures(seconds, model.net.budget.peak_bytes), model.net.plan.report()
 
 
 class Exported:
@@ -108,7 +119,10 @@ class Exported:
         """Returns the floor."""
         settings = [*self.flags, *flags, "--budget", str(budget), "--example", "batch"]
         self.call("koilac", "model.onnx", *settings, "-o", "plan.json")
-        return int(json.loads(self.call("koilac", "inspect", "plan.json", "--json"))["floor_bytes"])
+        return int(self.report()["floor_bytes"])
+
+    def report(self) -> dict[str, Any]:
+        return dict(json.loads(self.call("koilac", "inspect", "plan.json", "--json")))
 
     def largest(self, size: str, budget: int) -> int:
         settings = [*self.flags, "--budget", str(budget), "--example", "batch", "--json"]

@@ -9,31 +9,16 @@ from typing import Any
 
 import koila
 import torch
-from torch import Tensor, nn
+from finetuning import adapt
 from transformers import LlamaConfig, LlamaForCausalLM
 
 STEPS = 12
 
 
-class Adapted(nn.Module):
-    def __init__(self, base: nn.Linear) -> None:
-        super().__init__()
-        self.base = base
-        self.down = nn.Linear(base.in_features, 2, bias=False)
-        self.up = nn.Linear(2, base.out_features, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.base(x) + self.up(self.down(x)) * 0.5
-        return y
-
-
 def tiny_llama() -> Any:
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 16}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=30, use_cache=False, **sizes))
-    for parent in list(model.requires_grad_(False).model.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, nn.Linear):
-                setattr(parent, name, Adapted(child))
+    adapt(model, rank=2)
     return model
 
 

@@ -24,6 +24,14 @@ class Workload(nn.Module):
         if self.trains:
             result.backward()
 
+    def needed_work(self, batch: Batch) -> None:
+        """A step with no product that could be left out, for the physical limit."""
+        self.step(batch)
+
+    def held(self) -> list[Tensor]:
+        """What lasts from step to step."""
+        return list(self.parameters())
+
     def example(self, batch: Batch) -> Batch:
         """What the exporter traces."""
         return {name: tensor[:2] for name, tensor in batch.items()}
@@ -60,6 +68,11 @@ class Language(Workload):
     def forward(self, tokens: Tensor, labels: Tensor) -> Tensor:
         logits = self.net(tokens, attention_mask=torch.ones_like(tokens)).logits
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    def needed_work(self, batch: Batch) -> None:
+        for tokens, labels in zip(*batch.values(), strict=True):
+            scored = int((labels >= 0).sum())  # they come first, and read no later token
+            self(tokens[None, :scored], labels[None, :scored]).backward()
 
     def lean_step(self, batch: Batch) -> None:
         if len(batch["tokens"]) == 1:
