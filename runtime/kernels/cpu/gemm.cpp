@@ -1,5 +1,6 @@
 // Float32 matrix products. oneDNN's are made for each shape, at a cost of a millisecond and some
-// 350 KiB outside the budget, and shapes here change with every batch and chunk.
+// 350 KiB outside the budget, and shapes here change with every batch and chunk. MKL's are no
+// faster, and keep buffers outside the budget too.
 
 #include <limits>
 
@@ -53,11 +54,16 @@ Matrix moved(Matrix matrix, std::int64_t offset, std::int64_t row, std::int64_t 
 
 void thread_multiply(const Gemm& gemm) {
 #ifdef __x86_64__
+  // A thin product is a function of its own, in which its loops get all the registers.
   if (instruction_set() == InstructionSet::avx512) {
-    return Copies<GemmBlocks<16, 4>::run>::avx512(gemm);
+    using Blocks = GemmBlocks<16, 4>;
+    return Blocks::is_thin(gemm) ? Copies<Blocks::run_thin>::avx512(gemm)
+                                 : Copies<Blocks::run>::avx512(gemm);
   }
   if (instruction_set() == InstructionSet::avx2) {
-    return Copies<GemmBlocks<8, 2>::run>::avx2(gemm);
+    using Blocks = GemmBlocks<8, 2>;
+    return Blocks::is_thin(gemm) ? Copies<Blocks::run_thin>::avx2(gemm)
+                                 : Copies<Blocks::run>::avx2(gemm);
   }
 #endif
   GemmBlocks<4, 2>::run(gemm);
@@ -77,27 +83,32 @@ bool float_multiply(const Product& product) {
   const std::int64_t width = piece_size(part.columns, pieces(part.columns, widest), kGemmPanel);
   const std::int64_t room = depth * (width + kGemmBand);  // as scratch.h plans it
   const Scratch scratch = allocate(4 * room * threads);
-  share_out(product.batch.count * down * across, threads,
-            [&](int share, std::int64_t begin, std::int64_t end) {
-              for (std::int64_t task = begin; task < end; ++task) {
-                const auto offsets = offsets_at(product.batch, task / (down * across));
-                const std::int64_t row = task / across % down * part.rows;
-                const std::int64_t column = task % across * part.columns;
-                thread_multiply(
-                    {.out = moved(product.out, offsets[0], row, column),
-                     .a = moved(product.a, offsets[1], row, 0),
-                     .b = moved(product.b, offsets[2], 0, column),
-                     .m = std::min(part.rows, product.m - row),
-                     .n = std::min(part.columns, product.n - column),
-                     .k = product.k,
-                     .bias = product.bias ? static_cast<const float*>(product.bias->data) + column
-                                          : nullptr,
-                     .accumulate = product.accumulate,
-                     .block_depth = depth,
-                     .block_width = width,
-                     .packed = static_cast<float*>(scratch.get()) + (share * room)});
-              }
-            });
+  // A task is one block of a part's columns. Its sums are the same whichever thread makes them.
+  const std::int64_t blocks = pieces(part.columns, width);
+  take_tasks(product.batch.count * down * across * blocks, threads,
+             [&](int thread, std::int64_t task) {
+               const std::int64_t place = task / blocks;
+               const auto offsets = offsets_at(product.batch, place / (down * across));
+               const std::int64_t row = place / across % down * part.rows;
+               const std::int64_t first = place % across * part.columns;
+               const std::int64_t column = first + (task % blocks * width);
+               const std::int64_t left = std::min(first + part.columns, product.n) - column;
+               if (left <= 0) return;
+               thread_multiply({.out = moved(product.out, offsets[0], row, column),
+                                .a = moved(product.a, offsets[1], row, 0),
+                                .b = moved(product.b, offsets[2], 0, column),
+                                .m = std::min(part.rows, product.m - row),
+                                .n = std::min(width, left),
+                                .k = product.k,
+                                .bias = product.bias
+                                            ? static_cast<const float*>(product.bias->data) + column
+                                            : nullptr,
+                                .accumulate = product.accumulate,
+                                .block_depth = depth,
+                                .block_width = width,
+                                .packed = static_cast<float*>(scratch.get()) + (thread * room),
+                                .next_columns = std::clamp<std::int64_t>(left - width, 0, width)});
+             });
   return true;
 }
 

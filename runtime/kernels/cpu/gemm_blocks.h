@@ -25,6 +25,7 @@ struct Gemm {
   std::int64_t block_depth = 0;
   std::int64_t block_width = 0;
   float* packed = nullptr;
+  std::int64_t next_columns = 0;  // of b beyond n, which this thread is likely to take next
 };
 
 /// Runs it on this thread, with the best instruction set. No size may be 0.
@@ -49,10 +50,47 @@ class GemmBlocks {
     }
   }
 
+  static bool is_thin(const Gemm& gemm) {
+    return gemm.n <= Width || (reads_b_in_place(gemm) && std::min(gemm.m, gemm.n) <= kThin);
+  }
+
+  /// For products such as those of a low-rank adapter. It reads a where it is, and b too if it can.
+  static void run_thin(const Gemm& gemm) {
+    const bool in_place = reads_b_in_place(gemm);
+    const std::int64_t depth =
+        gemm.a.transposed ? std::min(gemm.block_depth, kStreams) : gemm.block_depth;
+    for (std::int64_t start = 0; start < gemm.k; start += depth) {
+      for (std::int64_t column = 0; column < gemm.n; column += Width) {
+        const Block block{start, std::min(depth, gemm.k - start), column,
+                          std::min<std::int64_t>(Width, gemm.n - column)};
+        if (!in_place) {
+          pack<Width>(gemm, block);
+        }
+        const Tile tile{.a = element(gemm.a, 0, start),
+                        .row_stride = gemm.a.leading,
+                        .depth_stride = gemm.a.leading,
+                        .panel = in_place ? element(gemm.b, start, column) : gemm.packed,
+                        .depth = block.depth,
+                        .out = element(gemm.out, 0, column),
+                        .leading = gemm.out.leading,
+                        .columns = static_cast<int>(block.width),
+                        .bias = gemm.bias != nullptr && start == 0 ? gemm.bias + column : nullptr,
+                        .accumulate = gemm.accumulate || start > 0};
+        const std::int64_t distance = in_place ? gemm.b.leading : Width;
+        gemm.a.transposed ? multiply_thin<Width == 16 ? 16 : 8, true>(tile, distance, gemm.m)
+                          : multiply_thin<8, false>(tile, distance, gemm.m);
+      }
+    }
+  }
+
  private:
   using Vector [[gnu::vector_size(4 * Width), gnu::aligned(4), gnu::may_alias]] = float;
   static constexpr int kPanel = Width * Across;
   static constexpr int kLine = 16;
+  /// With at most so many rows or columns, each element is used too few times to repay packing.
+  static constexpr std::int64_t kThin = 32;
+  /// The rows that a processor can fetch ahead side by side.
+  static constexpr std::int64_t kStreams = 32;
   /// Before each so many steps of a sum, so many lines are asked for.
   static constexpr std::int64_t kBurst = 16;
   static constexpr int kBurstLines = 8;
@@ -98,6 +136,11 @@ class GemmBlocks {
     bool accumulate;
   };
 
+  /// As in a weight's gradient, where both factors run along the sum from row to row.
+  static bool reads_b_in_place(const Gemm& gemm) {
+    return gemm.a.transposed && !gemm.b.transposed && gemm.n % Width == 0;
+  }
+
   static Block block_at(const Gemm& gemm, std::int64_t start, std::int64_t column) {
     return {start, std::min(gemm.block_depth, gemm.k - start), column,
             std::min(gemm.block_width, gemm.n - column)};
@@ -113,7 +156,7 @@ class GemmBlocks {
   }
 
   /// Each round interleaves the upper half of the rows with the lower.
-  template <int... Lane>
+  template <int Panel, int... Lane>
   static void transpose(float* to, const float* from, std::int64_t leading,
                         std::integer_sequence<int, Lane...> /*lanes*/) {
     Vector rows[Width];
@@ -131,7 +174,7 @@ class GemmBlocks {
       }
       ((rows[Lane] = mixed[Lane]), ...);
     }
-    ((*reinterpret_cast<Vector*>(to + (Lane * kPanel)) = rows[Lane]), ...);
+    ((*reinterpret_cast<Vector*>(to + (Lane * Panel)) = rows[Lane]), ...);
   }
 
   static void copy_floats(float* to, const float* from, std::int64_t count) {
@@ -141,11 +184,12 @@ class GemmBlocks {
     }
   }
 
-  /// Panels are [depth][kPanel]. What they hold beyond the last column is 0, to a whole vector.
+  /// Panels are [depth][Panel]. What they hold beyond the last column is 0, to a whole vector.
+  template <int Panel>
   static void pack(const Gemm& gemm, const Block& block) {
     const auto place = [&](std::int64_t row, std::int64_t column) {
-      return gemm.packed + (column / kPanel * kPanel * block.depth) + (row * kPanel) +
-             (column % kPanel);
+      return gemm.packed + (column / Panel * Panel * block.depth) + (row * Panel) +
+             (column % Panel);
     };
     const auto source = [&](std::int64_t row, std::int64_t column) {
       return element(gemm.b, block.start + row, block.column + column);
@@ -156,8 +200,8 @@ class GemmBlocks {
       row = block.depth / Width * Width;
       for (std::int64_t column = 0; column < whole; column += Width) {
         for (std::int64_t first = 0; first < row; first += Width) {
-          transpose(place(first, column), source(first, column), gemm.b.leading,
-                    std::make_integer_sequence<int, Width>{});
+          transpose<Panel>(place(first, column), source(first, column), gemm.b.leading,
+                           std::make_integer_sequence<int, Width>{});
         }
       }
     }
@@ -213,7 +257,11 @@ class GemmBlocks {
         b += Across;
       } while (b != end);
     }
+    store(tile, sums);
+  }
 
+  template <int Rows, int Vectors>
+  static void store(const Tile& tile, const Vector (&sums)[Rows][Vectors]) {
     // A ragged edge goes through a buffer, so that no vector reaches past the end of a row.
     const int ragged = tile.columns % Width;
     float edge[Rows][Width];
@@ -279,11 +327,48 @@ class GemmBlocks {
     return taken;
   }
 
+  /// One vector of columns, and enough rows that no sum waits for itself. The panel's rows are
+  /// `distance` apart. One of a's strides is 1, which a compiler must know to spare the registers.
+  template <int Rows, bool Transposed>
+  static void multiply_thin(Tile tile, std::int64_t distance, std::int64_t rows) {
+    const std::int64_t row_stride = Transposed ? 1 : tile.row_stride;
+    const std::int64_t depth_stride = Transposed ? tile.depth_stride : 1;
+    for (; rows >= Rows; rows -= Rows) {
+      Vector sums[Rows][1] = {};
+      // Two pointers and a few multiples of one stride reach all the rows.
+      constexpr int kHalf = (Rows + 1) / 2;
+      const float* upper = tile.a;
+      const float* lower = tile.a + (Rows > 1 ? kHalf * row_stride : 0);
+      const float* b = tile.panel;
+#pragma GCC unroll 1
+      for (const float* end = b + (tile.depth * distance); b != end; b += distance) {
+        if constexpr (Transposed) {
+          __builtin_prefetch(upper + (2 * kLine), 0, 2);
+          __builtin_prefetch(b + (2 * kLine), 0, 2);
+        }
+#pragma GCC unroll 16
+        for (int row = 0; row < Rows; ++row) {
+          sums[row][0] += (row < kHalf ? upper : lower)[row % kHalf * row_stride] *
+                          *reinterpret_cast<const Vector*>(b);
+        }
+        upper += depth_stride;
+        lower += depth_stride;
+      }
+      store(tile, sums);
+      tile.a += Rows * row_stride;
+      tile.out += Rows * tile.leading;
+    }
+    if constexpr (Rows > 1) {
+      multiply_thin<Rows / 2, Transposed>(tile, distance, rows);
+    }
+  }
+
   static void run_block(const Gemm& gemm, const Block& block) {
-    pack(gemm, block);
-    const Block next = block.start + block.depth < gemm.k
-                           ? block_at(gemm, block.start + block.depth, block.column)
-                           : block_at(gemm, 0, block.column + block.width);
+    pack<kPanel>(gemm, block);
+    Block next = block.start + block.depth < gemm.k
+                     ? block_at(gemm, block.start + block.depth, block.column)
+                     : block_at(gemm, 0, block.column + block.width);
+    if (next.width == 0) next.width = gemm.next_columns;
     Prefetcher next_block = over(gemm.b, next.start, next.depth, next.column, next.width);
     float* band = gemm.packed + (gemm.block_depth * gemm.block_width);
     for (std::int64_t top = 0; top < gemm.m; top += kGemmBand) {

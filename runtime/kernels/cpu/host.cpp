@@ -8,7 +8,9 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
+#include <vector>
 
 #include "runtime/kernels/cpu/vectorised.h"
 
@@ -58,6 +60,24 @@ void share_out(std::int64_t count, int shares,
     for (std::int64_t share = first; share < last; ++share) {
       if (start_of(share) < start_of(share + 1)) {
         work(static_cast<int>(share), start_of(share), start_of(share + 1));
+      }
+    }
+  });
+}
+
+void take_tasks(std::int64_t count, int threads, c10::function_ref<void(int, std::int64_t)> work) {
+  struct alignas(64) Counter {
+    std::atomic<std::int64_t> taken{0};
+  };
+  std::vector<Counter> counters(threads);
+  share_out(threads, threads, [&](int thread, std::int64_t /*begin*/, std::int64_t /*end*/) {
+    for (int turn = 0; turn < threads; ++turn) {
+      const int owner = (thread + turn) % threads;
+      const std::int64_t first = count * owner / threads;
+      const std::int64_t length = (count * (owner + 1) / threads) - first;
+      std::atomic<std::int64_t>& taken = counters[owner].taken;
+      while (taken.load(std::memory_order_relaxed) < length) {
+        if (const std::int64_t next = taken++; next < length) work(thread, first + next);
       }
     }
   });

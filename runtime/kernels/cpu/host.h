@@ -19,6 +19,10 @@ int threads_for(std::int64_t operations);
 void share_out(std::int64_t count, int shares,
                c10::function_ref<void(int, std::int64_t, std::int64_t)> work);
 
+/// Calls work(thread, task) for each of [0, count). A thread starts on an even range of its own,
+/// and then helps the others, so a slow core holds up no more than one task.
+void take_tasks(std::int64_t count, int threads, c10::function_ref<void(int, std::int64_t)> work);
+
 Scratch allocate(std::int64_t bytes);
 
 /// out = [out +] a b, for f32 or f64 matrices as matmul takes them.

@@ -80,8 +80,11 @@ dnnl::primitive_attr attributes(bool accumulate) {
 }
 
 bool is_fast(const dnnl::primitive_desc_base& description) {
-  return description &&
-         std::string_view(description.impl_info_str()).find("ref") == std::string_view::npos;
+  if (!description) return false;
+  // Without instructions for the type, "gemm:jit" calls a plain loop, at a hundredth of the speed.
+  const std::string_view name = description.impl_info_str();
+  return name.find("ref") == std::string_view::npos &&
+         name.find("gemm:jit") == std::string_view::npos;
 }
 
 Prepared prepare(const dnnl::primitive_desc_base& description,
