@@ -3,6 +3,14 @@ find_package(doctest REQUIRED)
 # Tests spend their time in the libraries, and compile in half the time like this.
 add_compile_options(-O0)
 
+# The linker keeps a program's own copies of templates, and the libraries then call those too. So
+# the programs that run for minutes must not have any that are unoptimised.
+function(koila_optimise)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endforeach()
+endfunction()
+
 add_library(koila_test_main OBJECT main.cpp)
 target_link_libraries(koila_test_main PUBLIC doctest::doctest)
 
@@ -49,6 +57,7 @@ if(KOILA_COMPILER)
   koila_library(exact_cases OBJECT ${shared} USES koila_passes koila_test_runtime koila_test_parser)
   koila_test(exact exact EXCEPT ${shared} exact/job.cpp
              LINK koila_exact_cases koila_passes koila_test_runtime koila_test_parser)
+  koila_optimise(koila_test_main koila_test_parser koila_kernel_cases koila_exact_cases exact_tests)
   if(KOILA_DISTRIBUTED)
     koila_sources(exact_tests exact/job.cpp passes/partition runtime/distributed)
   endif()

@@ -14,6 +14,7 @@ koila_sources(gpu_source_tests . ${PROJECT_SOURCE_DIR}/runtime/kernels/cuda/nvrt
 target_link_libraries(gpu_source_tests PRIVATE
   koila_kernel_cases koila_exact_cases koila_passes koila_runtime doctest::doctest
   ${KOILA_NVRTC} ${CMAKE_DL_LIBS})
+koila_optimise(gpu_source_tests)
 target_include_directories(gpu_source_tests SYSTEM PRIVATE ${KOILA_NVRTC_HEADERS})
 # A fortified _longjmp refuses to change stacks.
 target_compile_options(gpu_source_tests PRIVATE -U_FORTIFY_SOURCE)

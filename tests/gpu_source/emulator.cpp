@@ -1,9 +1,11 @@
 #include "tests/gpu_source/emulator.h"
 
 #include <atomic>
+#include <fstream>
 #include <future>
 #include <utility>
 
+#include "runtime/io/atomic_file.h"
 #include "runtime/kernels/cuda/nvrtc/compiler.h"
 #include "runtime/plan/machine.h"
 #include "runtime/support/digest.h"
@@ -33,7 +35,17 @@ std::int64_t gpu_bound(const MapPass& pass) {
 
 }  // namespace
 
-Emulator::Emulator(std::filesystem::path cache) : GpuBackend(c10::kCPU), cache_(std::move(cache)) {}
+Emulator::Emulator(std::filesystem::path cache)
+    : GpuBackend(c10::kCPU),
+      cache_(std::move(cache)),
+      list_(cache_ / concat(std::hex, digest(gpu::prelude()), ".list")) {
+  std::ifstream list(list_);
+  for (gpu::KernelSource source;
+       std::getline(list, source.name, '\0') && std::getline(list, source.text, '\0');) {
+    kernels_.try_emplace(source.text, source);
+  }
+  compile_all();
+}
 
 void Emulator::compile(const std::vector<Kernel*>& batch) const {
   std::vector<gpu::KernelSource> sources;
@@ -51,7 +63,20 @@ void Emulator::compile(const std::vector<Kernel*>& batch) const {
 }
 
 void Emulator::stop_collecting() {
-  collecting_ = false;
+  collecting_ = may_collect_ = false;
+  std::erase_if(kernels_, [](const auto& one) { return !one.second.loaded; });
+  for (auto& [text, kernel] : kernels_) kernel.launches = 0;
+  compile_all();
+  AtomicFile list(list_);
+  for (const auto& [text, kernel] : kernels_) list.write(kernel.source.name + '\0' + text + '\0');
+  list.commit();
+}
+
+bool Emulator::only_collected() const {
+  return std::exchange(collecting_, may_collect_ && lacked_one_);
+}
+
+void Emulator::compile_all() {
   std::vector<std::vector<Kernel*>> batches(kBatches);
   for (auto& [text, kernel] : kernels_) batches[digest(text) % kBatches].push_back(&kernel);
   std::erase_if(batches, [](const auto& batch) { return batch.empty(); });
@@ -67,6 +92,8 @@ void Emulator::stop_collecting() {
 
 gpu::LoadedKernel Emulator::load(const gpu::KernelSource& source) const {
   Kernel& kernel = kernels_.try_emplace(source.text, source).first->second;
+  kernel.loaded = true;
+  lacked_one_ |= !kernel.run;
   return [this, &kernel](const gpu::Launch& launch) {
     if (collecting_) return;
     if (!kernel.run) compile({&kernel});
@@ -97,22 +124,22 @@ void Emulator::map(const MapPass& pass) const {
   allocated_ = 0;
   GpuBackend::map(pass);
   require(allocated_ == 0 || allocated_ <= gpu_bound(pass), "map took more scratch than its bound");
-  if (collecting_) cpu().map(pass);
+  if (only_collected()) cpu().map(pass);
 }
 
 void Emulator::launch(const GridKernel& kernel, const Grid& grid) const {
   GpuBackend::launch(kernel, grid);
-  if (collecting_) cpu().launch(kernel, grid);
+  if (only_collected()) cpu().launch(kernel, grid);
 }
 
 void Emulator::softmax(const Softmax& work) const {
   GpuBackend::softmax(work);
-  if (collecting_) cpu().softmax(work);
+  if (only_collected()) cpu().softmax(work);
 }
 
 void Emulator::topk(const Topk& work) const {
   GpuBackend::topk(work);
-  if (collecting_) cpu().topk(work);
+  if (only_collected()) cpu().topk(work);
 }
 
 void Emulator::multiply(const Product& product) const {

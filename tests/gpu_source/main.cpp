@@ -1,4 +1,4 @@
-// Runs the tests twice: to collect the GPU kernels that they need, and then on those kernels.
+// Runs the tests on the GPU's kernels. If they need new ones, a first run collects those.
 
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <doctest/doctest.h>
@@ -26,11 +26,13 @@ int main(int argc, char** argv) {
     std::cout << koila::concat(parts..., " in ", time.count(), " s\n") << std::flush;
   };
 
-  if (doctest::Context(argc, argv).run() != 0) return 1;
-  report("collected ", emulator.kernels_compiled(), " kernels");
-  emulator.stop_collecting();
-  report("compiled them for sm_75, sm_90 and the host");
-  const int status = doctest::Context(argc, argv).run();
+  int status = doctest::Context(argc, argv).run();
+  if (status == 0 && emulator.is_collecting()) {
+    report("collected kernels");
+    emulator.stop_collecting();
+    report("compiled them for sm_75, sm_90 and the host");
+    status = doctest::Context(argc, argv).run();
+  }
   report("ran ", emulator.kernels_run(), " of ", emulator.kernels_compiled(), " kernels, ",
          emulator.launches(), " times");
   return status != 0 || emulator.launches() == 0 ? 1 : 0;

@@ -63,8 +63,9 @@ def tall(shell):
     """96 MiB of frozen weights, between two small layers that train."""
     frozen = [layer for _ in range(24) for layer in (nn.Linear(1024, 1024), nn.Tanh())]
     model = nn.Sequential(nn.Linear(8, 1024), *frozen, nn.Linear(1024, 4))
+    orthogonal = nn.init.orthogonal_(torch.empty(1024, 1024))
     for layer in frozen[::2]:
-        nn.init.orthogonal_(layer.weight)
+        layer.weight.data = orthogonal[torch.randperm(1024)]
     x, target = torch.randn(64, 8), torch.randint(4, (64,))
     shell.export(model, x[:2])
     shell.save("in.safetensors", x=x, target=target)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from aten_calls import Recording, Run, record, replay
 from import_client import Koila, RefusalError
-from opinfo_cases import DTYPES, Case, all_opinfos, cases_of, samples_of, variants_of
+from opinfo_cases import DTYPES, Case, all_opinfos, cases_of, samples_of, seed, variants_of
 from opinfo_judge import Judge, Results, evaluate, is_plainly_right
 from opinfo_unspecified import law_of, reference_for, unspecified
 
@@ -142,7 +142,7 @@ class Checker:
                     first = replace(first, varied=False)
                     others = [each for each in others if not each.decomposed]
                 for case in (first, *others):
-                    torch.manual_seed(zlib.crc32(case.label.encode()))
+                    seed(zlib.crc32(case.label.encode()))
                     if recording := whole if case is first else self.recording_of(case, whole):
                         self.check_case(name, case, recording, chunked=place % 8 == 1)
 

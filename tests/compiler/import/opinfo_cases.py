@@ -35,6 +35,11 @@ class Case:
     varied: bool = True  # it is tried at other numbers than the sample's too
 
 
+def seed(number: int) -> None:
+    """`torch.manual_seed` also formats the stack for each kind of device."""
+    torch.default_generator.manual_seed(number)
+
+
 def all_opinfos() -> dict[str, Any]:
     return {op.full_name: op for op in [*invocations.op_db, *extra_opinfos()]}
 
@@ -44,10 +49,12 @@ def samples_of(op: Any, dtype: torch.dtype) -> list[Any]:
         return []
     trains = dtype.is_floating_point and op.supports_autograd
     trains = trains and dtype in op.supported_backward_dtypes("cpu")
-    torch.manual_seed(0)
+    seed(0)
     random.seed(0)
     with warnings.catch_warnings(action="ignore"):
-        samples = list(op.sample_inputs("cpu", dtype, requires_grad=trains, set_seed=False))
+        # `op.sample_inputs` reads the source of the whole stack, which under pytest takes longer
+        # than all the checks.
+        samples = list(op.sample_inputs_func(op, "cpu", dtype, trains))
     for sample in samples:
         # Attention's dropout would leave nothing to compare.
         if "dropout_p" in sample.kwargs:
