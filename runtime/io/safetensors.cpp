@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/io/checksum.h"
+#include "runtime/io/json_depth.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -22,24 +23,6 @@ constexpr const char* kChecksumKey = "koila.checksum";
 // In the order of DType.
 constexpr std::array<std::string_view, 10> kTypeNames{"F32", "F64", "F16", "BF16", "I64",
                                                       "I32", "I16", "I8",  "U8",   "BOOL"};
-
-/// The parser would build a value for each bracket before anything could look at the result.
-void check_nesting(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '"') {
-      quoted = !quoted;
-    } else if (quoted) {
-      if (c == '\\') ++i;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxNesting) fail("its header nests deeper than ", kMaxNesting, " levels");
-    } else if (c == ']' || c == '}') {
-      --depth;
-    }
-  }
-}
 
 std::vector<std::int64_t> sizes_in(const Json& fields, const char* key, const std::string& name) {
   const auto list = fields.find(key);
@@ -161,7 +144,8 @@ void SafetensorsReader::read_header(Types types) {
   if (data_start > file_.size()) fail("it is cut short, inside its header of ", length, " bytes");
 
   const std::string text = file_.text(kLengthBytes, data_start - kLengthBytes);
-  check_nesting(text);
+  if (nests_deeper_than(kMaxNesting, text))
+    fail("its header nests deeper than ", kMaxNesting, " levels");
   const Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) fail("its header is not a JSON object");
   for (const auto& [name, fields] : header.get_ref<const Json::object_t&>()) {

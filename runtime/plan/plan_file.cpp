@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "runtime/io/json_depth.h"
 #include "runtime/io/mapped_file.h"
 #include "runtime/plan/role.h"
 #include "runtime/plan/verify_plan.h"
@@ -261,25 +262,6 @@ PlanFile read(const Json& json) {
   return file;
 }
 
-/// Copying or destroying JSON recurses, so depth is checked on the text.
-void check_depth(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (quoted) {
-      if (c == '\\') ++i;
-      quoted = c != '"';
-    } else if (c == '"') {
-      quoted = true;
-    } else if (c == ']' || c == '}') {
-      --depth;
-    } else if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth) {
-      fail("it is nested more than ", kMaxJsonDepth, " deep");
-    }
-  }
-}
-
 }  // namespace
 
 std::string to_json(const PlanFile& file) {
@@ -311,7 +293,8 @@ std::string to_json(const PlanFile& file) {
 }
 
 PlanFile plan_from_json(std::string_view text) {
-  check_depth(text);
+  if (nests_deeper_than(kMaxJsonDepth, text))
+    fail("it is nested more than ", kMaxJsonDepth, " deep");
   try {
     return read(Json::parse(text));
   } catch (const Json::parse_error& error) {

@@ -73,11 +73,9 @@ Budget resolve_budget(std::string_view text, const std::function<FreeMemory()>& 
           true};
 }
 
-void check_budget_syntax(std::string_view text) { parse_amount(text); }
-
 std::string budget_problem(const std::string& text) {
   try {
-    check_budget_syntax(text);
+    parse_amount(text);
     return "";
   } catch (const Error& error) {
     return error.what();

@@ -20,10 +20,7 @@ struct Budget {
 /// does not matter. `free_memory` is called only for a relative budget.
 Budget resolve_budget(std::string_view text, const std::function<FreeMemory()>& free_memory);
 
-/// Throws what resolve_budget would for a misspelt budget, and looks at no device.
-void check_budget_syntax(std::string_view text);
-
-/// The message of that error, or nothing: a validator for a command line.
+/// What resolve_budget would say of a misspelt budget, or nothing. It looks at no device.
 std::string budget_problem(const std::string& text);
 
 }  // namespace koila

@@ -9,6 +9,7 @@
 #include "compiler/import/torch/aten/assumptions.h"
 #include "compiler/import/torch/exported_graph.h"
 #include "compiler/import/torch/shared_storage.h"
+#include "runtime/io/json_depth.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -20,10 +21,8 @@ constexpr std::int64_t kSchemaVersion = 8;
 constexpr int kMaxNesting = 128;
 
 Json parse(std::string_view text) {
-  return Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kMaxNesting) fail("its JSON nests more than ", kMaxNesting, " deep");
-    return true;
-  });
+  if (nests_deeper_than(kMaxNesting, text)) fail("its JSON nests more than ", kMaxNesting, " deep");
+  return Json::parse(text);
 }
 
 Ints constants(const Json& sizes) {
@@ -237,7 +236,15 @@ struct Exported {
   std::vector<Placement> placements;
 };
 
-Exported read_program(const Archive& archive, const std::string& model) {
+Exported read_program(const Archive& archive) {
+  std::vector<std::string> models;
+  for (const auto& [name, data] : archive.entries()) {
+    if (name.starts_with("models/") && name.ends_with(".json"))
+      models.push_back(name.substr(7, name.size() - 12));
+  }
+  if (models.size() != 1)
+    fail("the archive has ", models.size(), " exported programs, and one is needed");
+  const std::string& model = models[0];
   Json json = parse(text_of(archive.read("models/" + model + ".json")));
   if (const std::int64_t version = integer(json.at("schema_version").at("major"));
       version != kSchemaVersion) {
@@ -275,17 +282,6 @@ Exported read_program(const Archive& archive, const std::string& model) {
   read_nodes(graph, variables, program.body);
   read_outputs(module, buffers, program.body);
   return {std::move(program), std::move(json), std::move(weights.placements)};
-}
-
-Exported read_archive(const Archive& archive) {
-  std::vector<std::string> models;
-  for (const auto& [name, data] : archive.entries()) {
-    if (name.starts_with("models/") && name.ends_with(".json"))
-      models.push_back(name.substr(7, name.size() - 12));
-  }
-  if (models.size() != 1)
-    fail("the archive has ", models.size(), " exported programs, and one is needed");
-  return read_program(archive, models[0]);
 }
 
 /// An assumption that cannot be checked holds at the sizes that the model was exported with.
@@ -326,14 +322,8 @@ void refuse_custom_functions(const Graph& graph, const ImportOptions& options, c
 
 }  // namespace
 
-AtenProgram read_exported(const Archive& archive) try {
-  return read_archive(archive).program;
-} catch (const Json::exception& error) {
-  fail("its graph is damaged: ", error.what());
-}
-
 Graph import_exported(const Archive& archive, const ImportOptions& options) try {
-  auto [program, json, placements] = read_archive(archive);
+  auto [program, json, placements] = read_program(archive);
   read_sizes(json, program);
   Graph graph;
   try {

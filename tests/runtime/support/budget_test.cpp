@@ -42,8 +42,7 @@ TEST_CASE("a misspelt budget is refused and quoted") {
   for (const char* text :
        {"", "lots", "GiB", "-1g", "0", "0.1", "1e3", "1,5g", "5 gigs", "1g 2m", "inf", "nan%", "0%",
         "101%", "%", "0x10", "99999999999999999999", "9000000t"}) {
-    CHECK_THROWS_WITH_AS(check_budget_syntax(text),
-                         doctest::Contains(concat("--budget '", text, "'").c_str()), Error);
+    CHECK(budget_problem(text).starts_with(concat("--budget '", text, "'")));
   }
 }
 

@@ -102,11 +102,8 @@ ImportOptions read_import_options(const CompileOptions& options) {
 }
 
 PlanOptions read_plan_options(const CompileOptions& options) {
-  try {
-    check_budget_syntax(options.budget);
-  } catch (const Error& error) {
-    throw UsageError(error.what());
-  }
+  if (const std::string problem = budget_problem(options.budget); !problem.empty())
+    throw UsageError(problem);
   const std::string& device = options.device;
   const bool numbered = device.starts_with("cuda:") && number<std::uint8_t>(device.substr(5));
   if (!device.empty() && device != "cpu" && device != "cuda" && !numbered) {
