@@ -11,11 +11,11 @@
 
 #include "runtime/execute/aten_gradient.h"
 #include "runtime/execute/frame.h"
-#include "runtime/kernels/fault.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/purity.h"
 #include "runtime/plan/role.h"
 #include "runtime/support/fail.h"
+#include "runtime/support/index_error.h"
 
 namespace koila {
 

@@ -1,6 +1,7 @@
 #include "runtime/kernels/fault.h"
 
 #include "runtime/support/fail.h"
+#include "runtime/support/index_error.h"
 
 namespace koila {
 

@@ -1,9 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
-
-#include "koila/error.h"
 
 namespace koila {
 
@@ -13,16 +10,6 @@ struct Fault {
   Kind kind = Kind::none;
   std::int64_t index = 0;
   std::int64_t size = 0;
-};
-
-/// An index was out of range. Whoever knows the data can look for it there.
-class IndexError : public Error {
- public:
-  IndexError(const std::string& message, std::int64_t index) : Error(message), index_(index) {}
-  [[nodiscard]] std::int64_t index() const { return index_; }
-
- private:
-  std::int64_t index_;
 };
 
 /// Throws Error, unless the kind is `none`.

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "koila/runner.h"
-#include "runtime/kernels/fault.h"
+#include "runtime/support/index_error.h"
 #include "tools/driver/data/unpack.h"
 
 namespace koila {
