@@ -20,6 +20,7 @@ void define_opaque(OperatorTable& table);
 void define_pointwise(OperatorTable& table);
 void define_pooling(OperatorTable& table);
 void define_pullback(OperatorTable& table);
+void define_quantized_lstm(OperatorTable& table);
 void define_reductions(OperatorTable& table);
 void define_rows(OperatorTable& table);
 void define_slide(OperatorTable& table);

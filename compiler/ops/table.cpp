@@ -19,6 +19,7 @@ const OperatorTable& operators() {
     define_pointwise(all);
     define_pooling(all);
     define_pullback(all);
+    define_quantized_lstm(all);
     define_reductions(all);
     define_rows(all);
     define_slide(all);

@@ -125,6 +125,22 @@ at::Tensor suppressed(U u) {
   return kept;
 }
 
+Tensors quantized_lstm_steps(U u) {
+  Tensors states{u.x[3]};
+  at::Tensor cell = u.x[4];
+  for (const at::Tensor& input : u.x[0].unbind()) {
+    const at::Tensor low = states.back().min().clamp_max(0);
+    const at::Tensor scale = (states.back().max().clamp_min(0) - low) / 255;
+    const at::Tensor zero = (-low / scale).round();
+    const at::Tensor rounded =
+        (((states.back() / scale).round() + zero).clamp(0, 255) - zero) * scale;
+    const Tensors gates = (input + rounded.mm(u.x[1] * u.x[2])).chunk(4, 1);
+    cell = gates[2].sigmoid() * cell + gates[0].sigmoid() * gates[3].tanh();
+    states.push_back(gates[1].sigmoid() * cell.tanh());
+  }
+  return {at::stack(states).slice(0, 1), cell};
+}
+
 const std::map<std::string, Tensors (*)(U)>& references() {
   using T = Tensors;
   static const std::map<std::string, T (*)(U)> table{
@@ -234,6 +250,7 @@ const std::map<std::string, Tensors (*)(U)>& references() {
          const Ints amounts{-offset, u.size("length") + offset - rows.size(-1)};
          return T{at::constant_pad_nd(rows, amounts, u.get<double>("border")).movedim(-1, u.dim())};
        }},
+      {"koila::quantized_lstm", quantized_lstm_steps},
       {"koila::suppress", [](U u) { return T{suppressed(u)}; }},
       {"koila::take", [](U u) { return T{take_taps(u)}; }},
       {"koila::uniform", [](U u) { return T{noise(u)}; }},

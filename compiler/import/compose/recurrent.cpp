@@ -21,12 +21,6 @@ Expr affine(Expr x, Expr weight, std::optional<Expr> bias) {
   return bias ? y + *bias : y;
 }
 
-Expr gate_inputs(Expr x, const Recurrence& layer, bool is_state) {
-  const std::optional<Expr> bias = is_state ? layer.state_bias : layer.input_bias;
-  if (!layer.product) return affine(x, is_state ? layer.state_weight : layer.input_weight, bias);
-  return bias ? layer.product(x, is_state) + *bias : layer.product(x, is_state);
-}
-
 std::vector<Expr> gates_of(Expr packed, const Dims& order, int dim = -1) {
   const std::vector<Expr> parts =
       split(packed, dim, Shape(order.size(), floor_div(packed.size(dim), std::ssize(order))));
@@ -37,7 +31,7 @@ std::vector<Expr> gates_of(Expr packed, const Dims& order, int dim = -1) {
 
 RecurrentState lstm_step(Expr input, const Recurrence& layer, const RecurrentState& state) {
   const std::vector<Expr> gates =
-      gates_of(input + gate_inputs(state.hidden, layer, true), layer.gates);
+      gates_of(input + affine(state.hidden, layer.state_weight, layer.state_bias), layer.gates);
   const auto open = [&](int gate, int peephole, Expr cell) {
     if (!layer.peepholes) return sigmoid(gates[gate]);
     return sigmoid(gates[gate] + gates_of(*layer.peepholes, {0, 1, 2})[peephole] * cell);
@@ -132,10 +126,10 @@ Expr recur_whole(Expr x, const Recurrence& layer, RecurrentState& state) {
 
 Expr recur(Expr x, const Recurrence& layer, RecurrentState& state) {
   if (x.size(0).constant().value_or(INT64_MAX) > kMostStepsToPreferUnrolling && !layer.peepholes &&
-      !layer.lengths && !layer.product && layer.reset_after_product) {
+      !layer.lengths && layer.reset_after_product) {
     return recur_whole(x, layer, state);
   }
-  const std::vector<Expr> inputs = unstack(gate_inputs(x, layer, false), 0);
+  const std::vector<Expr> inputs = unstack(affine(x, layer.input_weight, layer.input_bias), 0);
   std::vector<Expr> outputs(inputs.size());
   for (std::int64_t i = 0; i < std::ssize(inputs); ++i) {
     const std::int64_t time = layer.reverse ? std::ssize(inputs) - 1 - i : i;

@@ -4,7 +4,6 @@
 // One that LibTorch lacks is always unrolled, which fixes its length.
 
 #include <cstdint>
-#include <functional>
 #include <optional>
 
 #include "compiler/import/compose/shapes.h"
@@ -28,8 +27,6 @@ struct Recurrence {
   std::optional<Expr> lengths;      // [N]: later steps give 0 and leave the state as it is
   bool reset_after_product = true;  // of a GRU, as in PyTorch
   bool reverse = false;
-  /// Stands in for the products of an LSTM's inputs and states with their weights.
-  std::function<Expr(Expr x, bool is_state)> product;
 };
 
 struct RecurrentState {

@@ -41,6 +41,9 @@ class GradientPaths {
     return from_variable_[index(operand)] && to_output_[index(result)];
   }
 
+  /// True if the value depends on what trains.
+  [[nodiscard]] bool varies(ValueId value) const { return from_variable_[index(value)]; }
+
  private:
   std::vector<bool> from_variable_;
   std::vector<bool> to_output_;

@@ -175,7 +175,8 @@ class Interpreter {
     const GradientPaths paths(context_->graph(), context_->options());
     for (const auto& [source, doubt, operands, results] : passages_) {
       for (const Expr operand : operands) {
-        if (std::ranges::any_of(results, [&](Expr y) { return paths.cross(operand.id, y.id); }))
+        if ((doubt.blocks && paths.varies(operand.id)) ||
+            std::ranges::any_of(results, [&](Expr y) { return paths.cross(operand.id, y.id); }))
           refuse_to_train(concat("the node ", source, " ", doubt.cause), doubt.remedy);
       }
     }

@@ -89,25 +89,12 @@ Results class_loss(OnnxCall& c) {
   return std::vector{cross_entropy(c.input(0), c.input(1), loss), log_softmax(c.input(), 1)};
 }
 
-/// Its weights are integers, and transposed. Their scales and zero points are its last inputs.
-void quantize_products(OnnxCall& c, int direction, Recurrence& layer) {
-  layer.input_weight = transpose(layer.input_weight, 0, 1);
-  layer.state_weight = transpose(layer.state_weight, 0, 1);
-  layer.product = [&c, direction](Expr x, bool is_state) {
-    const auto own = [&](Expr both) { return select(both, 0, direction); };
-    const std::size_t scale = is_state ? 10 : 8;
-    return dynamic_product(
-        x, centre(c.context, own(c.input(is_state ? 2 : 1)), own(c.input(scale + 1)), -1),
-        own(quantization_parameter(c, scale)));
-  };
-}
-
-Recurrence recurrence(OnnxCall& c, int direction) {
+Recurrence recurrence(OnnxCall& c, int direction, bool reverse) {
   using Cell = Recurrence::Cell;
   const auto own = [&](std::size_t i) { return select(c.input(i), 0, direction); };
   Recurrence layer{Cell::tanh, {}, own(1), own(2)};
   std::vector<std::string> usual{"Tanh"};
-  if (c.node.op.ends_with("LSTM")) {
+  if (c.node.op == "LSTM") {
     layer = {Cell::lstm, {0, 2, 3, 1}, own(1), own(2)};
     usual = {"Sigmoid", "Tanh", "Tanh"};
     if (c.has(7)) layer.peepholes = own(7);
@@ -126,7 +113,6 @@ Recurrence recurrence(OnnxCall& c, int direction) {
       layer.cell = Cell::relu;
     }
   }
-  if (c.node.op == "DynamicQuantizeLSTM") quantize_products(c, direction, layer);
   if (c.has(3)) {
     const Size half = layer.input_weight.size(0);
     const std::vector<Expr> biases = split(own(3), 0, {half, half});
@@ -134,11 +120,31 @@ Recurrence recurrence(OnnxCall& c, int direction) {
     layer.state_bias = biases[1];
   }
   layer.lengths = c.optional(4);
+  layer.reverse = reverse;
   return layer;
+}
+
+/// `recur`, for weights that are integers, and transposed. Their scales and zero points come last.
+Expr recur_quantized(OnnxCall& c, int direction, bool reverse, Expr x, RecurrentState& state) {
+  if (c.has(4) || c.has(7) || c.flag("input_forget"))
+    fail("sequence_lens, peepholes and input_forget are not supported");
+  const auto own = [&](Expr both) { return select(both, 0, direction); };
+  const auto weight = [&](std::size_t i, std::size_t zero) {
+    return centre(c.context, own(c.input(i)), own(c.input(zero)), -1);
+  };
+  const auto ordered = [&](Expr steps) { return reverse ? flip(steps, 0) : steps; };
+  Expr gates = dynamic_product(ordered(x), weight(1, 9), own(quantization_parameter(c, 8)));
+  if (c.has(3)) gates = gates + sum(reshape(own(c.input(3)), {2, gates.size(2)}), {0});
+  const Expr scales = broadcast_to(own(quantization_parameter(c, 10)), {gates.size(2)});
+  const std::vector<Expr> results = c.context.nodes(
+      "koila::quantized_lstm", {gates, weight(2, 11).numbers, scales, state.hidden, state.cell});
+  state = {select(results[0], 0, -1), results[1]};
+  return ordered(results[0]);
 }
 
 Results recurrent(OnnxCall& c) {
   c.ignore("hidden_size");
+  const bool quantized = c.node.op == "DynamicQuantizeLSTM";
   const bool batch_first = c.flag("layout");
   const std::size_t way = c.choice("direction", {"forward", "reverse", "bidirectional"});
   const auto swapped = [&](Expr x) { return batch_first ? transpose(x, 0, 1) : x; };
@@ -147,14 +153,15 @@ Results recurrent(OnnxCall& c) {
   std::vector<Expr> hidden;
   std::vector<Expr> cells;
   for (int direction = 0; direction < (way == 2 ? 2 : 1); ++direction) {
-    Recurrence layer = recurrence(c, direction);
-    layer.reverse = way == 1 || direction == 1;
+    const bool reverse = way == 1 || direction == 1;
+    const Size units = c.input(2).size(quantized ? 1 : 2);
     const auto initial = [&](std::size_t i) {
       return c.has(i) ? select(swapped(c.input(i)), 0, direction)
-                      : full(c.context, {x.size(1), layer.state_weight.size(1)}, x.dtype(), 0);
+                      : full(c.context, {x.size(1), units}, x.dtype(), 0);
     };
     RecurrentState state{initial(5), initial(6)};
-    outputs.push_back(recur(x, layer, state));
+    outputs.push_back(quantized ? recur_quantized(c, direction, reverse, x, state)
+                                : recur(x, recurrence(c, direction, reverse), state));
     hidden.push_back(state.hidden);
     cells.push_back(state.cell);
   }

@@ -32,6 +32,11 @@ constexpr std::array<std::pair<int, DType>, 10> kTypes{{{TensorProto::FLOAT, DTy
                                                         {TensorProto::UINT8, DType::u8},
                                                         {TensorProto::BOOL, DType::boolean}}};
 
+constexpr std::string_view kQuantises =
+    "rounds a value that depends on what trains, so no gradient gets back to that";
+constexpr std::string_view kTrainAfterQuantising =
+    "Pass --inference, or name only later weights with --train";
+
 bool is_standard(const std::string& domain) { return domain.empty() || domain == "ai.onnx"; }
 
 template <class Proto>
@@ -210,6 +215,8 @@ class Reader {
         {proto.output().begin(), proto.output().end()}};
     if (node.name.empty()) node.name = node.outputs.empty() ? node.op : node.outputs[0];
     node.call = call_of(proto);
+    if (node.op == "QuantizeLinear" || node.op.starts_with("DynamicQuantize"))
+      node.doubt = {kQuantises, kTrainAfterQuantising, {0}, true};
     for (const auto& each : proto.attribute()) node.attributes.push_back(attribute(each));
     return node;
   }

@@ -53,6 +53,7 @@ struct OnnxDoubt {
   std::string_view cause;  // follows the node's name; empty if there is no doubt
   std::string_view remedy;
   std::vector<std::size_t> inputs;  // empty for all
+  bool blocks = false;  // no gradient passes, so it matters if anything before it trains
 };
 
 constexpr std::string_view kSaveAsPt2 = "Save the model with torch.export.save, which keeps that";

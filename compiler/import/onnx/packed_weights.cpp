@@ -25,13 +25,14 @@ Expr as_rows(OnnxCall& c, Expr x, const Size& rows) {
 }
 
 Results matmul_n_bits(OnnxCall& c) {
+  if (c.has(4)) fail("g_idx is not supported: quantise the model without reordering");
   c.ignore("accuracy_level");  // it is the least that will do
   const int bits = field_bits(c);
   const std::int64_t block = block_size(c);
   const Size rows = c.get<std::int64_t>("N");
   const Size columns = c.get<std::int64_t>("K");
   const Expr codes = narrow(unpack_bits(as_rows(c, c.input(1), rows), bits), 1, 0, columns);
-  Expr scale = as_rows(c, quantization_parameter(c, 2), rows);
+  const Expr scale = as_rows(c, quantization_parameter(c, 2), rows);
   c.context.require_equal(scale.size(1), ceil_div(columns, block));
   Expr zero = scalar_like(scale, 1 << (bits - 1));
   if (c.has(3)) {
@@ -39,12 +40,7 @@ Results matmul_n_bits(OnnxCall& c) {
     zero = is_packed ? narrow(unpack_bits(as_rows(c, c.input(3), rows), bits), 1, 0, scale.size(1))
                      : reshape(quantization_parameter(c, 3), scale.shape());
   }
-  if (c.has(4)) {  // each column's block
-    const Expr groups = narrow(cast(c.input(4), DType::i64), 0, 0, columns);
-    scale = take(scale, 1, groups);
-    if (c.has(3)) zero = take(zero, 1, groups);
-  }
-  const Expr weight = dequantize(codes, scale, zero, {1, c.has(4) ? 1 : block});
+  const Expr weight = dequantize(codes, scale, zero, {1, block});
   const Expr y = matmul(c.input(), transpose(cast(weight, c.input().dtype()), 0, 1));
   return c.has(5) ? y + c.input(5) : y;
 }

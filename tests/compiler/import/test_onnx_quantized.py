@@ -2,7 +2,9 @@
 
 import ml_dtypes
 import numpy as np
+import onnx.parser
 import pytest
+from import_client import RefusalError
 from onnx import TensorProto, helper
 from onnx_nodes import Fed, agrees, integers, normal, one_node, run
 
@@ -105,9 +107,27 @@ def test_quantized_transformer_layers(koila):
 def test_a_dynamically_quantized_lstm(koila):
     weights = [narrow_weights(2, 4, 12), narrow_weights(2, 3, 12), normal(2, 24)]
     parameters = [scales(2, 12), np.zeros((2, 12), np.int8)] * 2
-    operands = [Fed(normal(5, 3, 4), (None, "batch")), *weights, *[None] * 4, *parameters]
+    operands = [Fed(normal(5, 3, 4), ("length", "batch")), *weights, *[None] * 4, *parameters]
     settings = {"hidden_size": 3, "direction": "bidirectional"}
-    agrees(koila, MS + "DynamicQuantizeLSTM", operands, "y h c", **settings)
+    step = agrees(koila, MS + "DynamicQuantizeLSTM", operands, "y h c", **settings)
+    assert not any("tie these sizes" in note for note in step.notes)
+
+
+def test_what_comes_before_rounding_cannot_train(koila):
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 20]>
+        g (float[batch, 2] x) => (float loss)
+        <float[2] early = {1, 2}, float[2] late = {3, 4}, float step = {0.5}> {
+          h = Mul(x, early)
+          q = QuantizeLinear(h, step)
+          d = DequantizeLinear(q, step)
+          y = Mul(d, late)
+          loss = ReduceSum<keepdims = 0>(y)
+        }""")
+    feeds = {"x": np.array([[0.4, 0.4], [1.1, 1.1]], F)}
+    with pytest.raises(RefusalError, match="no gradient gets back"):
+        run(koila, model, feeds, inference=False)
+    step = run(koila, model, feeds, inference=False, train=["late"])
+    assert step.tensors["grad/late"].tolist() == [0.5 + 1, 1 + 2]
 
 
 @pytest.mark.parametrize(

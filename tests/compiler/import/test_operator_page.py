@@ -46,7 +46,8 @@ Strings and complex numbers are refused, and so are sequences and optionals as i
 The dynamic, QDQ and QLinear forms all run. Sums of integer products are exact. A dynamic range is
 the whole batch's at any chunk size, so each `DynamicQuantizeLinear` is a barrier. Products run in
 float32 and integer convolutions in float64, so quantisation saves memory and not time. Quantised
-weights and their scales never train, and no gradient passes through an integer.
+weights and their scales never train. Gradients pass through a product with such a weight, but
+training what comes before a quantised activation is refused.
 
 ### Empty axes
 
@@ -60,8 +61,9 @@ These are in the domain `com.microsoft`, and give what onnxruntime gives on a CP
 
 {microsoft}
 
-`MatMulNBits` keeps its activations in their own type, whatever its `accuracy_level`.
-`DynamicQuantizeLSTM` is unrolled, which fixes its length.
+`MatMulNBits` keeps its activations in their own type, whatever its `accuracy_level`, and takes no
+`g_idx`.
+`DynamicQuantizeLSTM` runs whole, and takes no `sequence_lens` or peepholes.
 
 ### Classical models
 

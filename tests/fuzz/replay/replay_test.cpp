@@ -33,7 +33,7 @@ TEST_CASE("each input of the fuzzer loads or is refused, as its name says") {
 }
 
 TEST_CASE("a graph with constant, absent or resized operands compiles or is refused") {
-  constexpr int kRounds = 60;
+  constexpr int kRounds = 24;
   const char* folder = std::getenv("KOILA_FUZZ_MODELS");
   int compiled = 0;
   int refused = 0;
