@@ -255,7 +255,8 @@ bool merge_twins(Interface& interface, Builder& builder, const Size& left, const
   return false;
 }
 
-/// An input that the model appends to is a cache, which starts out empty.
+/// An input that the model joins to another tensor may be a cache, which starts out empty. One that
+/// it only pads is none.
 bool allow_empty_caches(Interface& interface, ImportContext& context) {
   const auto is_input = [&](ValueId id) {
     for (const Node* node = context.producer(id); node != nullptr; node = context.producer(id)) {
@@ -270,12 +271,14 @@ bool allow_empty_caches(Interface& interface, ImportContext& context) {
   };
   bool changed = false;
   for (const Node& node : context.graph().nodes) {
-    if (!node.op->is(Builtin::cat) || !is_input(node.operands[0]) ||
-        is_literal(node.operands.back()))
-      continue;
-    const Size length = context[node.operands[0]].size(Signature(context.graph(), node).dim());
-    for (Unknown& unknown : interface.unknowns) {
-      if (is_live(unknown) && unknown.value == length) changed |= allow_empty(interface, unknown);
+    if (!node.op->is(Builtin::cat) || std::ranges::any_of(node.operands, is_literal)) continue;
+    for (const ValueId part : node.operands) {
+      const Size length = context[part].size(Signature(context.graph(), node).dim());
+      const auto unknown = std::ranges::find_if(interface.unknowns, [&](const Unknown& each) {
+        return each.value == length && is_live(each);
+      });
+      if (unknown != interface.unknowns.end() && is_input(part))
+        changed |= allow_empty(interface, *unknown);
     }
   }
   return changed;

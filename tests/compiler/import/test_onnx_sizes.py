@@ -41,6 +41,15 @@ def test_a_cache_may_be_empty(koila, planned, given):
     assert check(koila, model, second, example=example(koila, first)).chunks > 1
 
 
+def test_any_part_of_a_concatenation_may_be_empty(koila):
+    def joined(count):
+        return one_node(
+            "Concat", [Fed(normal(5, 2)), Fed(normal(5, count), ("batch", "more"))], axis=1
+        )
+
+    check(koila, *joined(0), example=example(koila, joined(3)[1]))
+
+
 def test_an_axis_that_is_empty_in_the_example_may_be(koila):
     x = Fed(normal(5, 0, 4), ("batch", "items"))
     agrees(koila, "ReduceSum", [x, np.array([1])])

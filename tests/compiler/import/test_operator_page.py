@@ -51,7 +51,7 @@ training what comes before a quantised activation is refused.
 
 ### Empty axes
 
-A free size can be 0 if the model appends to an input along it, as a decoder does to its key-value
+A free size can be 0 if the model concatenates an input along it, as a decoder does its key-value
 cache, or if it is 0 in `--example`. Reports mark such a size with a question mark, as in `past?`.
 The batch cannot be empty.
 
