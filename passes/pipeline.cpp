@@ -112,7 +112,7 @@ void collect_weights(Graph& graph, std::vector<Weight>& weights) {
 Program make_program(const Graph& step, const Plan& plan, const Machine& machine,
                      const PlanOptions& options, bool is_eval) {
   return options.unchunked ? unchunked_program(step, machine)
-                           : plan_program(step, plan, machine, is_eval);
+                           : plan_program(step, plan, machine, is_eval, options.place != nullptr);
 }
 
 }  // namespace
@@ -157,7 +157,11 @@ Compiled make_plan(Graph model, const PlanOptions& options, std::optional<Graph>
   plan.main = unchunked_program(step, machine);
   plan.unchunked_peak_bytes = leanest({plan, plan.main, hints_of(plan), machine}).peak_bytes;
   if (options.stream) allow_streaming(plan);
-  place_weights(plan, machine, 0);
+  if (options.place) {
+    options.place(plan.main);
+  } else {
+    place_weights(plan, machine, 0);
+  }
   plan.main = make_program(step, plan, machine, options, false);
 
   if (eval) {

@@ -30,6 +30,8 @@ struct PlanOptions {
   int stages = 1;
   bool unchunked = false;  // one schedule with no sweep, to compare others with
   bool rewrite = true;     // false leaves out the passes that only make it faster
+  /// Marks the buffers that are spilled, where that is not the planner's to choose.
+  std::function<void(Program&)> place;
   /// Called after each pass.
   std::function<void(std::string_view pass, const Graph&)> observe;
 };

@@ -49,6 +49,7 @@ PUBLIC = {
     "koila/types.h": "runtime/execute",
     "koila/runner.h": "runtime/api",
     "koila/distributed.h": "runtime/api",
+    "koila/spill.h": "runtime/api",
     "koila/compiler.h": "tools/driver",
 }
 FOLDERS = ("runtime", "compiler", "passes", "tools")

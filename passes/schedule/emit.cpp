@@ -13,20 +13,37 @@
 namespace koila {
 namespace {
 
+std::vector<ValueId> clone_or_decompose(Builder& builder, Node node,
+                                        std::vector<ValueId> operands) {
+  if (!node.op->decompose) return builder.clone(node, std::move(operands));
+  node.operands = std::move(operands);
+  std::vector<Expr> values;
+  values.reserve(node.operands.size());
+  for (const ValueId operand : node.operands) values.push_back(builder[operand]);
+  builder.set_source(node);
+  return {node.op->decompose(Signature(builder.graph(), node), builder, values).id};
+}
+
 /// A graph under construction that mirrors values of the source graph. Views and literals are made
-/// where they are first needed.
+/// where they are first needed, and sunk values for each reader.
 class Scope {
  public:
   using Outside = std::function<Expr(ValueId root)>;
 
-  Scope(const Dataflow& flow, Graph graph, Outside outside)
-      : flow_(flow), graph_(std::move(graph)), outside_(std::move(outside)) {}
+  Scope(const Residency& residency, Graph graph, Outside outside)
+      : flow_(residency.flow()),
+        splitting_(residency.splitting()),
+        graph_(std::move(graph)),
+        outside_(std::move(outside)) {}
 
   Builder& builder() { return builder_; }
   Graph take() { return std::move(graph_); }
 
+  void next_reader() { sunk_.clear(); }
+
   Expr whole(ValueId id) {
     const auto producer = flow_.producer(id);
+    if (producer && splitting_.is_sunk(*producer)) return sunk_value(flow_.node(*producer), id);
     if (!producer || !flow_.node(*producer).op->is_free()) return outside_(id);
     const Node& node = flow_.node(*producer);
     std::vector<ValueId> operands;
@@ -54,23 +71,25 @@ class Scope {
     std::vector<ValueId> results;
   };
 
+  Expr sunk_value(const Node& node, ValueId id) {
+    if (!sunk_.contains(id)) {
+      std::vector<ValueId> operands;
+      operands.reserve(node.operands.size());
+      for (const ValueId operand : node.operands) operands.push_back(whole(operand).id);
+      const std::vector<ValueId> results = clone_or_decompose(builder_, node, operands);
+      for (std::size_t i = 0; i < results.size(); ++i) sunk_[node.results[i]] = results[i];
+    }
+    return builder_[sunk_.at(id)];
+  }
+
   const Dataflow& flow_;
+  const Splitting& splitting_;
+  std::map<ValueId, ValueId> sunk_;  // for the current reader
   Graph graph_;
   Builder builder_{graph_};
   Outside outside_;
   std::map<std::pair<NodeIndex, std::vector<ValueId>>, std::vector<Made>> free_;
 };
-
-std::vector<ValueId> clone_or_decompose(Builder& builder, Node node,
-                                        std::vector<ValueId> operands) {
-  if (!node.op->decompose) return builder.clone(node, std::move(operands));
-  node.operands = std::move(operands);
-  std::vector<Expr> values;
-  values.reserve(node.operands.size());
-  for (const ValueId operand : node.operands) values.push_back(builder[operand]);
-  builder.set_source(node);
-  return {node.op->decompose(Signature(builder.graph(), node), builder, values).id};
-}
 
 using Wholes = std::vector<ValueId>;  // for each source value, its latest whole copy
 
@@ -103,8 +122,7 @@ class SweepEmitter {
         slicer_(depth, residency.splitting().grain),
         outer_(outer),
         wholes_(wholes),
-        body_(flow_, std::move(body), [this](ValueId root) { return leaf(wholes_[index(root)]); }) {
-  }
+        body_(residency, std::move(body), [this](ValueId root) { return operand_leaf(root); }) {}
 
   void run(const BodyPlanner& plan_body) {
     const Region& region = residency_.regions()[region_];
@@ -133,11 +151,18 @@ class SweepEmitter {
     Expr value;
   };
 
-  Expr leaf(ValueId outer) {
+  /// The body's planner can sink only what it knows to be made of weights.
+  Expr operand_leaf(ValueId root) {
+    const std::vector<bool>& fixed = residency_.splitting().fixed;
+    const bool is_fixed = !fixed.empty() && fixed[index(root)];
+    return leaf(wholes_[index(root)], is_fixed ? Role::constant : Role::input);
+  }
+
+  Expr leaf(ValueId outer, Role role = Role::input) {
     const auto [place, added] = leaves_.try_emplace(outer);
     if (added) {
       operands_.push_back(outer);
-      place->second = body_.builder().leaf(Role::input, "", outer_.graph().type(outer));
+      place->second = body_.builder().leaf(role, "", outer_.graph().type(outer));
     }
     return place->second;
   }
@@ -222,6 +247,7 @@ class SweepEmitter {
 
   void emit_node(NodeIndex n, const Split& split) {
     const Node& source = flow_.node(n);
+    body_.next_reader();
     body_.builder().set_source(source);
     outer_.set_source(source);
     std::vector<Expr> operands;
@@ -309,7 +335,7 @@ Graph emit(const Residency& residency, int depth, std::int64_t chunk,
   Graph head{.hints = source.hints, .guards = source.guards};
   for (const Leaf& leaf : source.leaves)
     wholes[index(leaf.value)] = Builder(head).leaf(leaf, source.type(leaf.value)).id;
-  Scope scope(flow, std::move(head),
+  Scope scope(residency, std::move(head),
               [&](ValueId root) { return scope.builder()[wholes[index(root)]]; });
 
   for (std::size_t s = 0; s < residency.regions().size(); ++s) {
@@ -323,6 +349,7 @@ Graph emit(const Residency& residency, int depth, std::int64_t chunk,
     }
     for (const NodeIndex n : region.nodes) {
       const Node& node = flow.node(n);
+      scope.next_reader();
       std::vector<ValueId> operands;
       operands.reserve(node.operands.size());
       for (const ValueId operand : node.operands) operands.push_back(scope.whole(operand).id);

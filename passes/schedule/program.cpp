@@ -1,11 +1,13 @@
 #include "passes/schedule/program.h"
 
 #include <algorithm>
+#include <ranges>
 #include <tuple>
 
 #include "passes/lower/lower.h"
 #include "passes/schedule/propagate.h"
 #include "passes/schedule/schedule.h"
+#include "passes/schedule/sink.h"
 #include "runtime/cost/placement.h"
 #include "runtime/cost/simulate.h"
 #include "runtime/plan/ranks.h"
@@ -23,6 +25,10 @@ constexpr std::int64_t kFloorPrecision = 32;
 constexpr double kWorthShorterChunks = 1.15;
 constexpr int kCorrections = 3;
 constexpr std::int64_t kLargeBatch = 4096;
+/// The shares of the room that one layer's weights and gradients may take, and that its body is
+/// planned in.
+constexpr double kLayerShare = 0.85;
+constexpr std::int64_t kLayerBodyParts = 8;
 
 struct Candidate {
   Schedule schedule;
@@ -31,7 +37,7 @@ struct Candidate {
 };
 
 /// What a step is given, with the optimiser's state and the reserve, and what it returns. All
-/// that is spilled comes off the first, since the search counts results whole.
+/// that is spilled comes off the first, since the search counts outputs whole.
 std::pair<std::int64_t, std::int64_t> fixed_bytes(
     const Setting& setting, Streaming streaming = Streaming::inputs_and_outputs) {
   std::int64_t given =
@@ -40,26 +46,32 @@ std::pair<std::int64_t, std::int64_t> fixed_bytes(
   for (const Buffer& buffer : setting.program.buffers) {
     const std::int64_t bytes =
         charged_bytes(bytes_of(buffer).evaluate(setting.sizes), setting.machine.cuda);
-    if (is_given(buffer.role)) given += bytes;
-    if (is_result(buffer.role)) results += bytes;
+    if (is_given(buffer.role) || (buffer.role == Role::gradient && buffer.spilled)) {
+      given += bytes;
+    } else if (is_result(buffer.role)) {
+      results += bytes;
+    }
   }
   return {given, results};
 }
 
 class Search {
  public:
-  Search(const Graph& graph, const Plan& settings, const Machine& machine, bool is_eval)
+  Search(const Graph& graph, const Plan& settings, const Machine& machine, bool is_eval,
+         bool is_placed)
       : graph_(graph),
         plan_(settings),
         program_(is_eval ? plan_.eval.emplace() : plan_.main),
         setting_{plan_, program_, hints_of(plan_), machine},
         base_{.cost_model = cost_model_of(machine),
               .chunk = plan_.pinned_chunk ? plan_.max_chunk.value_or(1) : 1,
-              .spill = !plan_.spill.empty()} {
+              .spill = !plan_.spill.empty()},
+        is_placed_(is_placed || is_eval),
+        sinkable_(sinkable_bytes(graph)) {
     plan_.main.schedules.clear();
     program_ = {interface_of(graph), graph.guards};
     copy_placement(settings.main, program_);
-    std::tie(given_, results_) = fixed_bytes(setting_);
+    take_placement(Streaming::inputs_and_outputs);
   }
 
   Program run() {
@@ -79,15 +91,22 @@ class Search {
     program_.schedules = {fastest.schedule};
     const double ideal = fit(setting_, 0, INT64_MAX).value_or(Choice{}).seconds;
 
+    const std::int64_t extent = everything.longest_extent;
     std::optional<Candidate> tuned;
     std::optional<Candidate> leaner;
     if (budget >= least && fastest.seconds.value_or(ideal * 2) > ideal * kGoodEnough) {
-      tuned = tune(budget, fastest.seconds, ideal, everything.longest_extent);
+      // Without layers, a chunk brings in every weight. That can pay only if they are small.
+      std::optional<double> to_beat = fastest.seconds;
+      if (base_.spill) tuned = tune(in_layers(budget), budget, to_beat, ideal, extent);
+      if (!tuned || spilled_ < budget - given_) {
+        if (auto plain = tune(base_, budget, to_beat, ideal, extent)) tuned = std::move(plain);
+      }
     }
     // Kept values grow with the batch, and the floor is slow: a larger batch needs a step between.
     const std::int64_t above = tuned ? tuned->least_bytes : fastest.least_bytes;
     if (budget >= least && above - least > least / 4) {
-      leaner = attempt(base_, least + ((above - least) / 2)).candidate;
+      const std::int64_t less = least + ((above - least) / 2);
+      leaner = attempt(spilled_ > 0 ? in_layers(less) : base_, less).candidate;
     }
 
     program_.schedules = {std::move(fastest.schedule)};
@@ -115,6 +134,52 @@ class Search {
             choice ? std::optional(choice->seconds) : std::nullopt};
   }
 
+  void take_placement(Streaming streaming) {
+    std::tie(given_, results_) = fixed_bytes(setting_, streaming);
+    streaming_ = streaming;
+    staged_ = largest_spilled_weight(setting_);
+    spilled_ = spared_bytes(setting_, Streaming::none) + staged_;
+    base_.spilled_leaves.clear();
+    for (const Buffer& buffer : program_.buffers | std::views::take(graph_.leaves.size()))
+      base_.spilled_leaves.push_back(is_spilled(buffer, Streaming::none));
+  }
+
+  /// What is not the search's to spend. Layers count their own weights.
+  [[nodiscard]] std::int64_t given_to(const Strategy& strategy) const {
+    return strategy.layer_limit ? given_ - staged_ : given_;
+  }
+
+  /// The peak of the program's one schedule, if each layer stages its weights once for chunks of
+  /// the length that it was planned for.
+  [[nodiscard]] std::int64_t peak_in_layers(const Strategy& strategy) const {
+    const Schedule& schedule = program_.schedules.front();
+    const auto sweeps = static_cast<std::size_t>(schedule.sweep_count);
+    Choice choice{.chunks = std::vector(sweeps, strategy.inner_chunk),
+                  .streaming = streaming_,
+                  .staging = std::vector(sweeps, SweepStaging::whole)};
+    for (const Step& step : schedule.body) {
+      if (const auto* sweep = std::get_if<Sweep>(&step);
+          sweep != nullptr && !strategy.one_chunk && !has_no_batch_)
+        choice.chunks.at(static_cast<std::size_t>(sweep->id)) = strategy.chunk;
+    }
+    const Trace traced = trace(setting_, choice);
+    return traced.events.empty() ? 0 : traced.events[traced.peak].live_bytes;
+  }
+
+  [[nodiscard]] std::int64_t layer_limit_in(std::int64_t room) const {
+    return static_cast<std::int64_t>(kLayerShare *
+                                     std::max(0.0, static_cast<double>(room - results_)));
+  }
+
+  [[nodiscard]] Strategy in_layers(std::int64_t budget) const {
+    const std::int64_t room = budget - given_ + staged_;
+    Strategy strategy = base_;
+    strategy.layer_limit = layer_limit_in(room);
+    strategy.body_limit = std::max<std::int64_t>(room - results_, 0) / kLayerBodyParts;
+    strategy.one_chunk = single_ || has_no_batch_;
+    return strategy;
+  }
+
   /// The floors are found with all that can be spilled. The rest is tuned for what has to be.
   void settle_placement(Candidate& fastest, const std::vector<const Candidate*>& floors) {
     if (std::ranges::none_of(program_.buffers, &Buffer::spilled)) return;
@@ -123,8 +188,8 @@ class Search {
     for (const Candidate* floor : floors) {
       if (floor != nullptr) program_.schedules.push_back(floor->schedule);
     }
-    if (&program_ == &plan_.main) place_weights(plan_, setting_.machine, budget);
-    given_ = fixed_bytes(setting_, choose(setting_, budget).streaming).first;
+    if (!is_placed_) place_weights(plan_, setting_.machine, budget);
+    take_placement(choose(setting_, budget).streaming);
     const auto choice = fit(setting_, 0, budget);
     fastest.seconds = choice ? std::optional(choice->seconds) : std::nullopt;
   }
@@ -136,6 +201,7 @@ class Search {
     Strategy recompute = base_;
     recompute.room = results_ + negligible;
     recompute.spill = false;
+    recompute.sink = sinkable_ > negligible;
     Strategy plan_bodies = recompute;
     plan_bodies.body_limit = negligible;
     Strategy no_sweep = recompute;
@@ -145,6 +211,13 @@ class Search {
     if (single_) all.push_back(no_sweep);
     for (std::size_t i = 0, count = all.size(); base_.spill && i < count; ++i)
       all.emplace_back(Strategy(all[i])).spill = true;
+    if (base_.spill) {
+      Strategy& layered = all.emplace_back(plan_bodies);
+      layered.spill = true;
+      layered.one_chunk = single_;
+      layered.room += staged_;
+      layered.layer_limit = staged_;
+    }
     return all;
   }
 
@@ -152,7 +225,7 @@ class Search {
     std::optional<Candidate> best;
     for (const Strategy& strategy : floor_strategies()) {
       const Scheduled scheduled = schedule(graph_, strategy);
-      if (scheduled.keeps_all || given_ + scheduled.peak >= to_beat) continue;
+      if (scheduled.keeps_all || given_to(strategy) + scheduled.peak >= to_beat) continue;
       Candidate floor = evaluate(scheduled, 0);
       if (floor.least_bytes >= to_beat) continue;
       to_beat = floor.least_bytes;
@@ -186,28 +259,38 @@ class Search {
 
   /// The search's estimate leaves out scratch and copies, so a near miss is tried again with less.
   Attempt attempt(Strategy strategy, std::int64_t budget) {
-    strategy.room = budget - given_;
+    strategy.room = budget - given_to(strategy);
+    strategy.sink = sinkable_ > (strategy.room - results_) / 3;
     Attempt result;
     for (int i = 0; i < kCorrections && strategy.room > 0; ++i) {
       const Scheduled scheduled = schedule(graph_, strategy);
-      result = {{}, scheduled.keeps_all, scheduled.largest_body};
+      result.keeps_all = scheduled.keeps_all;
+      result.largest_body = scheduled.largest_body;
       if (scheduled.peak - strategy.room > strategy.room / 8) break;
       Candidate candidate = evaluate(scheduled, budget);
-      if (candidate.seconds) {
-        result.candidate = std::move(candidate);
-        break;
+      // A layer that leaves no room for scratch still fits, by staging for each call.
+      const std::int64_t excess =
+          (strategy.layer_limit || (spilled_ > 0 && has_no_batch_) ? peak_in_layers(strategy)
+                                                                   : candidate.least_bytes) -
+          budget;
+      if (const auto seconds = candidate.seconds) {
+        if (!result.candidate ||
+            result.candidate->seconds.value_or(0) * kWorthShorterChunks > *seconds)
+          result.candidate = std::move(candidate);
+        if (excess <= 0) break;
       }
       if (scheduled.peak > strategy.room) break;
-      strategy.room =
-          scheduled.peak - (candidate.least_bytes - budget) - ((strategy.room - results_) / 64);
+      strategy.room = scheduled.peak - excess - ((strategy.room - results_) / 64);
+      if (auto& limit = strategy.layer_limit)
+        limit = std::min(*limit, layer_limit_in(strategy.room));
     }
     return result;
   }
 
   /// Longer chunks are more efficient and leave less room for kept values. This tries a ladder of
   /// them, with bodies left as they are and with bodies planned in turn, while that pays.
-  std::optional<Candidate> tune(std::int64_t budget, std::optional<double> to_beat, double ideal,
-                                std::int64_t extent) {
+  std::optional<Candidate> tune(const Strategy& base, std::int64_t budget,
+                                std::optional<double>& to_beat, double ideal, std::int64_t extent) {
     std::optional<Candidate> best;
     const auto consider = [&](Attempt& tried) {
       const auto seconds = tried.candidate ? tried.candidate->seconds : std::nullopt;
@@ -232,6 +315,16 @@ class Search {
     };
     const std::int64_t longest =
         std::max(std::min(extent, plan_.max_chunk.value_or(extent)), base_.chunk);
+    if (base.layer_limit) {
+      // Kept values take all that a chunk is not promised, so a longer one can pay after a shorter
+      // one has not.
+      const std::int64_t most = base.one_chunk ? base.chunk : std::min(longest, kLargeBatch);
+      for (Strategy strategy = base; strategy.chunk <= std::max(most, base.chunk);
+           strategy.chunk *= 4) {
+        if (!try_inner_chunks(strategy) && !best) break;
+      }
+      return best;
+    }
     const std::int64_t body_limit = (budget - given_ - results_) / 3;
     for (Strategy strategy = base_; strategy.chunk <= longest; strategy.chunk *= 4) {
       Attempt plain = attempt(strategy, budget);
@@ -253,7 +346,13 @@ class Search {
   Program& program_;
   Setting setting_;
   Strategy base_;
-  std::int64_t given_ = 0;  // weights, inputs, the optimiser's state and the reserve
+  bool is_placed_;
+  bool has_no_batch_ = batch_seeds(graph_).empty();
+  Streaming streaming_ = Streaming::none;
+  std::int64_t sinkable_;
+  std::int64_t spilled_ = 0;  // of weights and gradients
+  std::int64_t staged_ = 0;   // the largest of them, which is part of given_
+  std::int64_t given_ = 0;    // weights, inputs, the optimiser's state and the reserve
   std::int64_t results_ = 0;
   /// The batch is one sample. A sweep over it would hold all its accumulators from the start, and
   /// without one, activations have their room until the backward pass reaches them.
@@ -262,8 +361,9 @@ class Search {
 
 }  // namespace
 
-Program plan_program(const Graph& graph, const Plan& plan, const Machine& machine, bool is_eval) {
-  return Search(graph, plan, machine, is_eval).run();
+Program plan_program(const Graph& graph, const Plan& plan, const Machine& machine, bool is_eval,
+                     bool is_placed) {
+  return Search(graph, plan, machine, is_eval, is_placed).run();
 }
 
 Program unchunked_program(const Graph& graph, const Machine& machine) {

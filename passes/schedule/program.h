@@ -10,8 +10,10 @@ namespace koila {
 /// batch, and the floor. The first and the last do not depend on the budget, so neither does the
 /// floor. Throws BudgetError below it.
 ///
-/// `plan` gives the settings. Unless `is_eval`, its `main` is the program that is being made.
-Program plan_program(const Graph& graph, const Plan& plan, const Machine& machine, bool is_eval);
+/// `plan` gives the settings. Unless `is_eval`, its `main` is the program that is being made. With
+/// `is_placed`, the weights stay where that program has them.
+Program plan_program(const Graph& graph, const Plan& plan, const Machine& machine, bool is_eval,
+                     bool is_placed = false);
 
 /// The program with one schedule, which has no sweep.
 Program unchunked_program(const Graph& graph, const Machine& machine);

@@ -38,6 +38,14 @@ struct Splitting {
   /// fine image and few of a coarse one.
   std::int64_t grain = 1;
   bool has_halos = false;
+
+  // These are empty unless sink() has run.
+  std::vector<bool> fixed;  // by value: it is made from weights, literals and positions alone
+  /// By node. It runs in no region of its own, but before each reader, as a view does.
+  std::vector<bool> sunk;
+  std::vector<std::int64_t> sunk_bytes;  // by node: what making its sunk operands takes
+
+  [[nodiscard]] bool is_sunk(NodeIndex n) const { return !sunk.empty() && sunk[n]; }
 };
 
 /// Follows factors from the seeds, forwards and backwards, one use at a time. Where seeds meet, the

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <queue>
 #include <set>
 #include <span>
@@ -18,6 +19,8 @@ constexpr std::int64_t kNegligible = 8;
 constexpr std::int64_t kSpillOverhead = 256 << 10;
 /// The most nodes that one drop may repeat.
 constexpr std::size_t kLongestChain = 256;
+/// And the most sweeps that they may spread over.
+constexpr std::size_t kMostSweepsBack = 4;
 constexpr std::int64_t kTiny = 256;
 /// The most nodes that a search weighs for each node of the graph, which keeps compile time linear.
 /// It counts work and not seconds, so that a floor is the same on every run.
@@ -68,6 +71,8 @@ class DropPlanner {
   }
 
  private:
+  using Heads = std::map<std::size_t, std::vector<NodeIndex>, std::greater<>>;  // by region
+
   /// Operands of up to `small` bytes are held in the value's place, and larger ones recomputed.
   std::optional<Drop> recompute(ValueId value, std::int64_t small) {
     const auto producer = residency_.flow().producer(value);
@@ -84,8 +89,9 @@ class DropPlanner {
       const auto read = residency_.next_read(value, from);
       if (!read || read->first > span.last) break;
       // A sweep can make its own chunks, but a whole node needs the value there.
-      if (!read->second || (read->first == peak_ && !is_sweep)) return std::nullopt;
-      if (read->first != span.first && !repeat(*producer, read->first, small, drop))
+      if (read->first == peak_ && !(read->second && is_sweep)) return std::nullopt;
+      const auto region = read->second ? read->first : sweep_before(read->first, *producer);
+      if (!region || (*region != span.first && !repeat(*producer, *region, small, drop)))
         return std::nullopt;
       if (read->first > peak_) break;
       from = peak_ + 1;
@@ -93,12 +99,34 @@ class DropPlanner {
     return drop.runs.empty() ? std::nullopt : std::optional(std::move(drop));
   }
 
+  /// For a reader that needs all of a value: the last sweep before it that could make the value.
+  [[nodiscard]] std::optional<std::size_t> sweep_before(std::size_t reader, NodeIndex n) const {
+    const std::vector<Region>& regions = residency_.regions();
+    const Region& home = regions[residency_.runs(n).front()];
+    if (!home.extent || residency_.splitting().has_halos) return std::nullopt;
+    for (std::size_t s = reader; s-- > peak_ + 1;) {
+      if (regions[s].extent == home.extent && regions[s].index == home.index) return s;
+    }
+    return std::nullopt;
+  }
+
+  /// What the work needs whole is made again too, in an earlier sweep, and so on back from there.
   bool repeat(NodeIndex head, std::size_t region, std::int64_t small, Drop& drop) {
-    const auto is_new = [walk = ++walks_](std::size_t& stamp) {
-      return std::exchange(stamp, walk) != walk;
-    };
-    std::size_t length = 1;
-    for (open_ = {head}; !open_.empty(); ++effort_) {
+    if (!residency_.can_run({head, region})) return false;
+    holding_ = ++walks_;
+    Heads heads{{region, {head}}};
+    for (std::size_t sweeps = 1; !heads.empty(); ++sweeps) {
+      auto next = heads.extract(heads.begin());
+      open_ = std::move(next.mapped());
+      if (!repeat_open(next.key(), small, drop, sweeps < kMostSweepsBack ? &heads : nullptr))
+        return false;
+    }
+    return true;
+  }
+
+  bool repeat_open(std::size_t region, std::int64_t small, Drop& drop, Heads* earlier) {
+    const std::size_t walk = ++walks_;
+    for (std::size_t length = 1; !open_.empty(); ++effort_) {
       const NodeIndex n = open_.back();
       open_.pop_back();
       drop.runs.push_back({n, region});
@@ -107,15 +135,19 @@ class DropPlanner {
       for (const Read& read : residency_.splitting().reads[n]) {
         if (!read.value || costs_nothing(read, region)) continue;
         const std::int64_t bytes = residency_.flow().bytes(*read.value);
-        if (!read.local || bytes <= small || !residency_.can_repeat(read.producer)) {
-          if (is_new(held_[index(*read.value)])) drop.freed -= bytes;
+        std::optional<std::size_t> place;
+        if (bytes > small && residency_.can_repeat(read.producer)) {
+          if (read.local) place = region;
+          if (!read.local && earlier != nullptr) place = sweep_before(region, read.producer);
+        }
+        if (!place || !residency_.can_run({read.producer, *place})) {
+          if (std::exchange(held_[index(*read.value)], holding_) != holding_) drop.freed -= bytes;
           continue;
         }
         smallest_repeated_ = std::min(smallest_repeated_, bytes);
-        if (is_new(repeated_[read.producer])) {
-          open_.push_back(read.producer);
-          ++length;
-        }
+        if (std::exchange(repeated_[read.producer], walk) == walk) continue;
+        (read.local ? open_ : (*earlier)[*place]).push_back(read.producer);
+        ++length;
       }
     }
     return true;
@@ -152,6 +184,7 @@ class DropPlanner {
   std::vector<std::size_t> repeated_;
   std::vector<std::size_t> held_;
   std::size_t walks_ = 0;
+  std::size_t holding_ = 0;
 };
 
 /// Lowers the peak, a round at a time. A deep network holds very many values at each of very many
@@ -290,7 +323,7 @@ std::vector<Run> cheap_chain(const Residency& residency, NodeIndex n, std::size_
   const Dataflow& flow = residency.flow();
   const bool is_sweep = residency.regions()[region].extent.has_value();
   for (std::vector<Run> chain; flow.node(n).op->is_pointwise() && chain.size() < 8;) {
-    if (!residency.can_repeat(n)) break;
+    if (!residency.can_repeat(n) || !residency.can_run({n, region})) break;
     chain.push_back({n, region});
     const std::int64_t bytes = flow.bytes(flow.node(n).results[0]);
     std::set<ValueId> large;

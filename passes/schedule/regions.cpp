@@ -19,9 +19,18 @@ class Levels {
  public:
   Levels(const Dataflow& flow, const Splitting& splitting) : flow_(flow), splitting_(splitting) {}
 
-  [[nodiscard]] Slots slots() const {
+  [[nodiscard]] Slots slots(const std::vector<int>& layers) const {
     Slots earliest(flow_.size());
-    for (NodeIndex n = 0; n < flow_.size(); ++n) earliest[n] = soonest(n, earliest);
+    std::map<int, std::pair<int, int>> bounds;  // each layer's first and last sweep
+    int highest = -1;
+    for (NodeIndex n = 0; n < flow_.size(); ++n) {
+      earliest[n] = soonest(n, earliest);
+      if (layers.empty() || !is_split(n)) continue;
+      auto& [first, last] = bounds.try_emplace(layers[n], highest + 2, 0).first->second;
+      earliest[n] = std::max(earliest[n], first);
+      last = std::max(last, earliest[n]);
+      highest = std::max(highest, last);
+    }
 
     // First the gradients and all that they need. The loss and other results then follow that work
     // wherever it went, so that they cause no forward pass of their own.
@@ -30,6 +39,8 @@ class Levels {
       if (flow_.node(n).op->has_effect() &&
           merge_of(flow_.node(n)).value_or(Sink::assign) != Sink::assign) {
         placed[n] = earliest[n];
+      } else if (!layers.empty() && is_split(n) && !flow_.node(n).op->has_effect()) {
+        placed[n] = bounds.at(layers[n]).second;
       }
     }
     delay(placed);
@@ -123,9 +134,10 @@ std::string describe(const Dataflow& flow, const Splitting& splitting, NodeIndex
 
 }  // namespace
 
-std::vector<Region> make_regions(const Dataflow& flow, const Splitting& splitting) {
+std::vector<Region> make_regions(const Dataflow& flow, const Splitting& splitting,
+                                 const std::vector<int>& layers) {
   const Levels levels(flow, splitting);
-  const Slots slots = levels.slots();
+  const Slots slots = levels.slots(layers);
   const std::vector<NodeIndex> components = components_of(splitting, slots);
 
   // The latest barrier behind each node, looking through whole nodes.
@@ -156,8 +168,12 @@ std::vector<Region> make_regions(const Dataflow& flow, const Splitting& splittin
   std::vector<Region> regions;
   for (auto& [place, region] : ordered) {
     const Cause& cause = causes[place.second];
-    if (region.extent && cause.slot >= 0)
+    if (region.extent && !layers.empty() && place.first > std::max(cause.slot, -1) + 2) {
+      region.barrier = concat("the layer at ", title_of(flow.node(place.second)),
+                              " takes all chunks at once, so that its weights come in once");
+    } else if (region.extent && cause.slot >= 0) {
       region.barrier = describe(flow, splitting, cause.reader, cause.read);
+    }
     regions.push_back(std::move(region));
   }
   return regions;

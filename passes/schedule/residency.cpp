@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "compiler/ir/operator.h"
@@ -51,6 +52,8 @@ Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vect
       zones_(partial_.size()),
       bytes_(regions_.size()),
       bodies_(regions_.size()),
+      weights_(regions_.size()),
+      staged_(regions_.size()),
       overlaps_(regions_.size()),
       live_(partial_.size()) {
   for (std::size_t s = 0; s < regions_.size(); ++s) {
@@ -73,12 +76,35 @@ Residency::Residency(const Dataflow& flow, const Splitting& splitting, std::vect
   settle(false);
   measure();
   hold_results();
+  if (!assumptions_.needs.empty()) stage_weights();
+}
+
+void Residency::stage_weights() {
+  for (std::size_t s = 0; s < regions_.size(); ++s) {
+    std::set<ValueId> weights;
+    for (const NodeIndex n : regions_[s].nodes)
+      weights.insert(assumptions_.needs[n].begin(), assumptions_.needs[n].end());
+    weights_[s] = {weights.begin(), weights.end()};
+    for (const ValueId id : weights) {
+      bytes_.add(s, s, flow_->bytes(id));
+      seconds_ +=
+          static_cast<double>(flow_->bytes(id)) / assumptions_.cost_model.spill_bytes_per_second;
+    }
+  }
+}
+
+bool Residency::can_run(const Run& run) const {
+  return assumptions_.needs.empty() || extents_[run.region] == 0 ||
+         std::ranges::includes(weights_[run.region], assumptions_.needs[run.node]);
 }
 
 /// A step's results are allocated when they are first written, and stay.
 void Residency::hold_results() {
   std::vector<bool> waiting(partial_.size());
   for (const Leaf& leaf : flow_->graph().leaves) waiting[index(leaf.value)] = is_result(leaf.role);
+  for (std::size_t i = 0; i < assumptions_.spilled_leaves.size(); ++i) {
+    if (assumptions_.spilled_leaves[i]) waiting[index(flow_->graph().leaves[i].value)] = false;
+  }
   for (std::size_t s = 0; s < regions_.size(); ++s) {
     for (const NodeIndex n : regions_[s].nodes) {
       if (flow_->node(n).op->writes == 0) continue;
@@ -142,7 +168,9 @@ std::vector<ValueId> Residency::held_at(std::size_t region) const {
 
 bool Residency::can_spill(NodeIndex n) const {
   const auto in_chunks = [&](ValueId result) {
-    return !partial_[index(result)] && std::ranges::all_of(readers_[index(result)], &Reader::local);
+    return !partial_[index(result)] &&
+           (!assumptions_.needs.empty() ||
+            std::ranges::all_of(readers_[index(result)], &Reader::local));
   };
   return assumptions_.spill && splitting_->splits[n] &&
          std::ranges::all_of(flow_->node(n).results, in_chunks);
@@ -245,7 +273,23 @@ void Residency::measure() {
   for (const std::size_t region : std::exchange(stale_regions_, {})) measure(region);
 }
 
+std::int64_t Residency::measure_staged(std::size_t region) const {
+  std::set<ValueId> values;
+  for (const NodeIndex n : regions_[region].nodes) {
+    for (const Read& read : splitting_->reads[n]) {
+      if (read.value && !read.local && spilled_[read.producer]) values.insert(*read.value);
+    }
+  }
+  std::int64_t bytes = 0;
+  for (const ValueId id : values) bytes += flow_->bytes(id);
+  return bytes;
+}
+
 void Residency::measure(std::size_t region) {
+  if (!assumptions_.needs.empty()) {
+    const std::int64_t staged = measure_staged(region);
+    bytes_.add(region, region, staged - std::exchange(staged_[region], staged));
+  }
   const Halos halos = halos_of(*splitting_, regions_[region].nodes);
   const std::int64_t before = limited_body(region);
   bodies_[region] = measure_body(region, halos);
@@ -301,7 +345,7 @@ void Residency::count(ValueId id, const std::vector<Span>& spans, const std::vec
         other != except.end() && other->first == span.first && other->last > span.first;
     if (!moved) stale_regions_.push_back(span.first);
     for (std::size_t s = span.first; s <= span.last && spilled; ++s) {
-      if (extents_[s] > 0) stale_regions_.push_back(s);
+      if (extents_[s] > 0 || !assumptions_.needs.empty()) stale_regions_.push_back(s);
     }
   }
 }
@@ -333,12 +377,13 @@ std::int64_t Residency::measure_body(std::size_t region, const Halos& halos) {
   for (const NodeIndex n : std::views::reverse(regions_[region].nodes)) {
     const Node& node = flow_->node(n);
     const std::int64_t surviving = live;
-    std::int64_t fetched = 0;
+    std::int64_t fetched = splitting_->sunk.empty() ? 0 : splitting_->sunk_bytes[n];
     for (const ValueId result : node.results) revive(result);
     for (const Read& read : splitting_->reads[n]) {
       if (!read.value) continue;
       if (!std::ranges::binary_search(runs_[read.producer], region)) {
-        if (spilled_[read.producer]) fetched += chunk_bytes(*read.value, region, halos);
+        if (spilled_[read.producer] && read.local)
+          fetched += chunk_bytes(*read.value, region, halos);
       } else if (read.local) {
         revive(*read.value);
       }

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "passes/schedule/interchange.h"
 #include "passes/schedule/range_max.h"
 #include "passes/schedule/regions.h"
 #include "runtime/cost/cost_model.h"
@@ -34,6 +35,9 @@ class Residency {
     /// A sweep's body is taken to need no more, since it can be planned in turn.
     std::int64_t body_limit = INT64_MAX;
     bool spill = false;
+    std::vector<bool> spilled_leaves;  // as in a Strategy
+    /// Of a graph in layers. Each region then stages whole what its chunks share.
+    WeightNeeds needs;
   };
 
   /// A value, held from the region that makes it to the last one that reads it.
@@ -62,7 +66,10 @@ class Residency {
   [[nodiscard]] std::optional<std::pair<std::size_t, bool>> next_read(ValueId id,
                                                                       std::size_t region) const;
   [[nodiscard]] bool can_repeat(NodeIndex n) const { return repeatable_[n]; }
-  /// True if spilling is allowed, and the node's results are written and read only in chunks.
+  /// False where that would bring a weight into a layer that does not need it otherwise.
+  [[nodiscard]] bool can_run(const Run& run) const;
+  /// True if spilling is allowed, and the node's results are written in chunks. Outside layers,
+  /// they must be read so too.
   [[nodiscard]] bool can_spill(NodeIndex n) const;
   [[nodiscard]] bool is_spilled(NodeIndex n) const { return spilled_[n]; }
 
@@ -104,6 +111,8 @@ class Residency {
   [[nodiscard]] std::int64_t measure_body(std::size_t region, const Halos& halos);
   void measure(std::size_t region);
   void hold_results();
+  void stage_weights();
+  [[nodiscard]] std::int64_t measure_staged(std::size_t region) const;
   void toggle(const Run& run);
   void change(const Run& run);
   void settle(bool prune);
@@ -129,7 +138,9 @@ class Residency {
   std::vector<std::uint64_t> zones_;
   RangeMax bytes_;
   std::vector<std::int64_t> bodies_;
-  std::vector<double> overlaps_;  // by region: the time that goes into halos
+  WeightNeeds weights_;               // by region
+  std::vector<std::int64_t> staged_;  // by region: the spilled values that it reads whole
+  std::vector<double> overlaps_;      // by region: the time that goes into halos
   double seconds_ = 0;
   std::vector<Run> journal_;
   std::vector<NodeIndex> stale_nodes_;

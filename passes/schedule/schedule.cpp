@@ -7,6 +7,7 @@
 #include "passes/schedule/emit.h"
 #include "passes/schedule/indices.h"
 #include "passes/schedule/recompute.h"
+#include "passes/schedule/sink.h"
 
 namespace koila {
 namespace {
@@ -18,8 +19,15 @@ struct Searched {
 
 Searched search(const Dataflow& flow, const Splitting& splitting, const Strategy& strategy,
                 double seconds_to_beat = HUGE_VAL) {
-  Residency residency(flow, splitting, make_regions(flow, splitting),
-                      {strategy.cost_model, strategy.chunk, strategy.body_limit, strategy.spill});
+  WeightNeeds needs;
+  std::vector<int> layers;
+  if (const auto limit = strategy.layer_limit) {
+    needs = spilled_needs(flow, splitting, strategy.spilled_leaves, *limit);
+    layers = layers_of(flow, splitting, needs, *limit);
+  }
+  Residency residency(flow, splitting, make_regions(flow, splitting, layers),
+                      {strategy.cost_model, strategy.chunk, strategy.body_limit, strategy.spill,
+                       strategy.spilled_leaves, std::move(needs)});
   recompute_cheap_values(residency);
   Scheduled figures{.keeps_all = residency.peak() <= strategy.room};
   recompute_to_fit(residency, strategy.room, seconds_to_beat);
@@ -52,6 +60,8 @@ Scheduled plan_block(const Searched& searched, const Strategy& strategy, int dep
   const std::int64_t ceiling = std::max(strategy.room, result.peak);
   result.graph = emit(residency, depth, strategy.chunk, [&](const Graph& body, std::size_t region) {
     Strategy inner = strategy;
+    inner.spilled_leaves.clear();
+    inner.layer_limit.reset();
     inner.room = ceiling - residency.kept_bytes(region);
     if (residency.body_bytes(region) <= inner.room) return tidy_body(body, strategy.cost_model);
     Scheduled planned = plan_body(body, inner, depth + 1);
@@ -68,6 +78,9 @@ Scheduled plan_body(const Graph& body, Strategy strategy, int depth) {
   std::vector<Splitting> splittings{propagate(flow, {})};
   if (depth < kMaxSweepDepth)
     std::ranges::move(inner_splittings(flow, depth), std::back_inserter(splittings));
+  if (strategy.sink) {
+    for (Splitting& splitting : splittings) sink(flow, splitting);
+  }
   strategy.chunk = strategy.inner_chunk;
   strategy.body_limit = INT64_MAX;
 
@@ -101,8 +114,8 @@ Scheduled schedule(const Graph& graph, const Strategy& strategy) {
   if (strategy.one_chunk ||
       (seeds.empty() && strategy.split_batch && strategy.body_limit != INT64_MAX))
     return plan_body(graph, strategy, 0);
-  const Splitting splitting =
-      seeds.empty() ? propagate(flow, {}) : propagate_batch(flow, /*picks=*/true);
+  Splitting splitting = seeds.empty() ? propagate(flow, {}) : propagate_batch(flow, /*picks=*/true);
+  if (strategy.sink) sink(flow, splitting);
   for (const Node& node : graph.nodes) {
     if (seeds.empty() || !node.op->per_chunk) continue;
     if (const auto cut = cut_of(flow, splitting, node.results[0]); !cut || cut->dim != 0) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <vector>
 
 #include "compiler/ir/graph.h"
 #include "runtime/cost/cost_model.h"
@@ -21,6 +23,11 @@ struct Strategy {
   bool spill = false;  // kept values may lie in files
   /// The batch has no sweep, and the whole graph is planned as one chunk's body would be.
   bool one_chunk = false;
+  bool sink = false;  // see sink.h
+  /// By position, the leaves that lie outside the budget, if any do.
+  std::vector<bool> spilled_leaves;
+  /// If set, the graph runs in layers that need so many bytes of those, which come out of `room`.
+  std::optional<std::int64_t> layer_limit;
 };
 
 struct Scheduled {

@@ -120,6 +120,8 @@ void add_gradients(const NamedTensors& parameters, const NamedTensors& gradients
     if (!parameter.requires_grad() || !gradient.defined()) continue;
     if (parameter.grad().defined()) {
       parameter.grad().add_(gradient);
+      HostBytes(parameter.grad().storage()).evict();
+      HostBytes(gradient.storage()).evict();
     } else {
       parameter.mutable_grad() = gradient;
     }
@@ -170,8 +172,9 @@ void watch_reads(SavedForward& saved, const Request& request, const Weights& wei
 
 Engine::Engine(Plan plan, const WeightSource& source, const RunnerOptions& options)
     : budget_(budget_for(plan, options)),
-      plan_(fitted(with_optimizer(std::move(plan), options, budget_.state().budget()), options,
-                   budget_.state())),
+      plan_(source ? fitted(with_optimizer(std::move(plan), options, budget_.state().budget()),
+                            options, budget_.state())
+                   : std::move(plan)),
       folders_{spill_folder(plan_), spill_folder(plan_)},
       weights_(plan_, source, budget_.state(),
                reserved_bytes(plan_, options, budget_.state().pool().device())),
@@ -366,12 +369,27 @@ std::optional<Engine::Stepped> Engine::take_step(Request request,
 }
 
 StepResult Engine::call(const NamedTensors& inputs, std::set<std::string> prepaid,
-                        std::function<void()> poll) {
+                        std::function<void()> poll, Exchange exchange) {
   const PlainModes modes;
   Request request = request_for(main_, inputs);
   request.prepaid = std::move(prepaid);
   request.poll = std::move(poll);
-  return take_step(std::move(request), {}, nullptr).value().result;
+  request.exchange = std::move(exchange);
+  for (const Buffer& buffer : plan_.main.buffers) {
+    if (!is_weight(buffer.role)) continue;
+    const at::Tensor& weight = inputs.at(buffer.name);
+    check_type("weight", buffer, weight);
+    if (!weight.is_cpu() || !is_plain(weight) || weight.sizes() != evaluate(buffer.shape, {}))
+      fail("the weight '", buffer.name, "' is not a contiguous ", buffer.shape, " on the host");
+    request.lent_weights[buffer.name] = weight;
+  }
+  StepResult result;
+  attempt(request, nullptr, [&](auto& execution, bool /*resumed*/) {
+    execution->run_forward(request, weights_, nullptr);
+    result = execution->hand_over_results();
+    if (!request.exchange) result.outputs.merge(execution->tensors(Role::gradient));
+  });
+  return result;
 }
 
 Engine::Forwarded Engine::forward(Entry& entry, const NamedTensors& inputs, bool keep) {

@@ -52,9 +52,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Stepped step(Entry& entry, const NamedTensors& inputs, const NamedTensors& output_gradients = {},
                Profile* profile = nullptr);
 
-  /// For a program that has only inputs and outputs. See Request for the other two.
+  /// For an engine that was given no weights, and a program whose weights and gradients are all
+  /// spilled. Those are among the inputs and outputs. See Request for the other arguments.
   StepResult call(const NamedTensors& inputs, std::set<std::string> prepaid,
-                  std::function<void()> poll);
+                  std::function<void()> poll, Exchange exchange = {});
 
   struct Forwarded {
     StepResult result;

@@ -12,12 +12,28 @@ namespace {
 /// A smaller weight is not worth a transfer.
 constexpr std::int64_t kLeastSpilledWeight = std::int64_t{16} << 10U;
 
-/// The largest first. To keep those also makes the blocks for staging smaller.
-std::vector<std::pair<std::int64_t, Buffer*>> frozen_weights(Program& program) {
+std::set<std::string_view> trained_names(const Program& program) {
   std::set<std::string_view> trained;
   for (const Buffer& buffer : program.buffers) {
     if (buffer.role == Role::gradient) trained.insert(buffer.name);
   }
+  return trained;
+}
+
+/// All or none, so that an optimiser finds them on one device.
+void spill_trained(Program& program, bool spilled) {
+  const std::set<std::string_view> trained = trained_names(program);
+  for (Buffer& buffer : program.buffers) {
+    if ((buffer.role == Role::parameter || buffer.role == Role::gradient) &&
+        trained.contains(buffer.name)) {
+      buffer.spilled = spilled;
+    }
+  }
+}
+
+/// The largest first. To keep those also makes the blocks for staging smaller.
+std::vector<std::pair<std::int64_t, Buffer*>> frozen_weights(Program& program) {
+  const std::set<std::string_view> trained = trained_names(program);
   std::vector<std::pair<std::int64_t, Buffer*>> frozen;
   for (Buffer& buffer : program.buffers) {
     if (!is_weight(buffer.role) || buffer.role == Role::state || trained.contains(buffer.name))
@@ -42,8 +58,8 @@ void allow_streaming(Plan& plan) {
 }
 
 void place_weights(Plan& plan, const Machine& machine, std::int64_t budget) {
+  if (plan.spill.empty()) return;
   const auto frozen = frozen_weights(plan.main);
-  if (plan.spill.empty() || frozen.empty()) return;
   const auto keep = [&](std::int64_t room) {
     for (const auto& [bytes, buffer] : frozen) {
       buffer->spilled = bytes > room;
@@ -52,8 +68,10 @@ void place_weights(Plan& plan, const Machine& machine, std::int64_t budget) {
   };
 
   keep(budget == INT64_MAX ? budget : 0);
+  spill_trained(plan.main, budget <= 0);
   if (budget > 0 && budget < INT64_MAX) {
     const Setting setting{plan, plan.main, hints_of(plan), machine};
+    spill_trained(plan.main, leanest(setting).peak_bytes > budget);
     const std::int64_t spare = std::max<std::int64_t>(budget - leanest(setting).peak_bytes, 0);
     std::int64_t total = 0;
     for (const auto& [bytes, buffer] : frozen) total += std::min(bytes, budget - total);
@@ -81,17 +99,24 @@ void copy_placement(const Program& from, Program& to) {
   for (Buffer& buffer : to.buffers) buffer.spilled = spilled.contains({buffer.role, buffer.name});
 }
 
+std::int64_t largest_spilled_weight(const Setting& setting) {
+  std::int64_t largest = 0;
+  for (const Buffer& buffer : setting.program.buffers) {
+    if (buffer.spilled && (is_weight(buffer.role) || buffer.role == Role::gradient))
+      largest = std::max(largest, bytes_of(buffer).evaluate(setting.sizes));
+  }
+  return charged_bytes(largest, setting.machine.cuda);
+}
+
 std::int64_t spared_bytes(const Setting& setting, Streaming streaming) {
   std::int64_t total = 0;
-  std::int64_t largest_weight = 0;
   for (const Buffer& buffer : setting.program.buffers) {
     if (!is_spilled(buffer, streaming)) continue;
     const std::int64_t bytes =
         charged_bytes(bytes_of(buffer).evaluate(setting.sizes), setting.machine.cuda);
     if (__builtin_add_overflow(total, bytes, &total)) return INT64_MAX;
-    if (is_weight(buffer.role)) largest_weight = std::max(largest_weight, bytes);
   }
-  return total - largest_weight;
+  return total - largest_spilled_weight(setting);
 }
 
 std::int64_t floor_bytes(const Setting& setting) {

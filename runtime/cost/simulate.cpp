@@ -6,6 +6,7 @@
 #include <map>
 #include <utility>
 
+#include "runtime/cost/overlap.h"
 #include "runtime/cost/pipeline_loop.h"
 #include "runtime/cost/placement.h"
 #include "runtime/plan/lifetimes.h"
@@ -24,6 +25,9 @@ constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
 constexpr double kStreamingHandicap = 2;
 /// A shorter run takes as long to copy as one of so many bytes.
 constexpr double kLeastRun = 256;
+
+/// A sweep stages its weights once unless that makes its own work so many times as slow.
+constexpr double kWholeWorth = 1.1;
 
 /// On a GPU, one such part of the budget above the floor is left for holes, if a step then takes at
 /// most so many times as long.
@@ -46,6 +50,8 @@ struct Cost {
 struct Staging {
   std::int64_t bytes = 0;
   double seconds = 0;
+  double weight_bytes = 0;  // these two are copied, as in a Trace
+  double other_bytes = 0;
 };
 
 class Simulation {
@@ -62,7 +68,9 @@ class Simulation {
         mode_(mode),
         budget_(budget),
         held_(setting.program.buffers.size() + schedule_.temporaries.size()),
-        depth_of_(held_.size()) {
+        depth_of_(held_.size()),
+        visiting_(held_.size()),
+        cleared_(held_.size()) {
     bind(sizes_, setting.machine);
     choice_.schedule = schedule;
     choice_.streaming = streaming;
@@ -70,11 +78,13 @@ class Simulation {
     spills_ = std::ranges::any_of(setting.program.buffers, spilled) ||
               std::ranges::any_of(schedule_.temporaries, spilled);
     choice_.chunks.resize(static_cast<std::size_t>(schedule_.sweep_count));
+    choice_.staging.resize(choice_.chunks.size());
   }
 
   void record(const Choice& choice, const std::optional<CostModel>& rates, Trace& trace) {
     cost_model_ = rates.value_or(cost_model_);
     choice_.chunks = choice.chunks;
+    if (!choice.staging.empty()) choice_.staging = choice.staging;
     trace_ = &trace;
     run();
   }
@@ -85,6 +95,8 @@ class Simulation {
     const Cost cost = block(schedule_.body, lifetimes_of(setting_.program, schedule_), live, 0);
     choice_.peak_bytes = cost.peak;
     choice_.seconds = cost.seconds + cost.copy_seconds;
+    if (setting_.machine.cuda)
+      overlaps_.grant(mode_ == Mode::fastest ? std::optional(budget_) : std::nullopt, choice_);
     if (trace_ != nullptr) trace_->seconds = choice_.seconds;
     if (choice_.streaming > (setting_.host_inputs ? Streaming::inputs : Streaming::none)) {
       choice_.seconds *= kStreamingHandicap;
@@ -108,6 +120,10 @@ class Simulation {
     const std::int64_t bytes =
         checked(checked(elements.evaluate(sizes_)) * element_bytes(held.dtype));
     depth_of_[static_cast<std::size_t>(id)] = depth;
+    if (trace_ != nullptr && is_spilled(held, choice_.streaming)) {
+      outside_bytes_ += outside_[id] = bytes;
+      trace_->outside_bytes = std::max(trace_->outside_bytes, outside_bytes_);
+    }
     return held_[static_cast<std::size_t>(id)] = is_spilled(held, choice_.streaming)
                                                      ? 0
                                                      : charged_bytes(bytes, setting_.machine.cuda);
@@ -123,19 +139,40 @@ class Simulation {
     return total;
   }
 
+  [[nodiscard]] bool is_weight_or_gradient(BufferId id) const {
+    return is_weight(buffer(id).role) || buffer(id).role == Role::gradient;
+  }
+
+  /// A gradient comes in and goes out again, unless it is still zero.
+  [[nodiscard]] int copies_of(BufferId id) const {
+    const bool is_zero = cleared_[static_cast<std::size_t>(id)] && !inside_.sweep;
+    return buffer(id).role == Role::gradient && !is_zero ? 2 : 1;
+  }
+
+  /// True for a call that does not run, since it would only clear a spilled gradient.
+  bool clears(const Step& step, const Lifetimes::Entry& entry) {
+    const auto* call = spills_ ? std::get_if<Call>(&step) : nullptr;
+    if (call == nullptr || inside_.sweep) return false;
+    const auto id = cleared_gradient(setting_.program, schedule_, *call);
+    if (!id || entry.allocate != std::vector{*id}) return false;
+    return cleared_[static_cast<std::size_t>(*id)] = true;
+  }
+
   [[nodiscard]] Staging staging_of(const Step& step) const {
     Staging staging;
     const auto* call = std::get_if<Call>(&step);
     if (!spills_ || call == nullptr) return staging;
     for (const View* view : spilled_views(setting_.program, schedule_, *call, choice_.streaming)) {
+      if (visiting_[static_cast<std::size_t>(view->buffer)]) continue;
       const StridedBytes strided = strided_bytes_of(*view, buffer(view->buffer).dtype, sizes_);
+      const double moved = static_cast<double>(strided.bytes) * copies_of(view->buffer);
+      (is_weight_or_gradient(view->buffer) ? staging.weight_bytes : staging.other_bytes) += moved;
       staging.bytes =
           checked(staging.bytes + charged_bytes(checked(strided.bytes), setting_.machine.cuda));
       const double waste =
           std::max(1.0, kLeastRun / std::max(1.0, static_cast<double>(strided.run)));
       staging.seconds +=
-          (2 * cost_model_.call_seconds) +
-          (static_cast<double>(strided.bytes) * waste / cost_model_.spill_bytes_per_second);
+          (2 * cost_model_.call_seconds) + (moved * waste / cost_model_.spill_bytes_per_second);
     }
     return staging;
   }
@@ -154,7 +191,9 @@ class Simulation {
       const Lifetimes::Entry& entry = lifetimes.steps[i];
       for (const BufferId id : entry.allocate) live = checked(live + hold(id, depth));
       Cost cost;
-      if (const auto* one = std::get_if<Call>(&steps[i])) {
+      if (clears(steps[i], entry)) {
+        cost.peak = live;
+      } else if (const auto* one = std::get_if<Call>(&steps[i])) {
         for (const View& result : one->results) live = checked(live + hold(result.buffer, depth));
         const Staging staging = staging_of(steps[i]);
         const std::int64_t block = overlaps ? 0 : staging.bytes;
@@ -162,17 +201,26 @@ class Simulation {
                 seconds_of(*one, depth)};
         (overlaps ? cost.copy_seconds : cost.seconds) += staging.seconds;
         if (trace_ != nullptr) note(*one, entry, cost, blocks_ + block);
+        if (trace_ != nullptr) note(staging);
+        if (spills_ && depth == 0) {
+          for (const View* view : views_of(*one))
+            cleared_[static_cast<std::size_t>(view->buffer)] = false;
+        }
       } else if (const auto* loop = std::get_if<Sweep>(&steps[i])) {
-        cost = sweep(*loop, entry.body, live, depth);
+        cost = spills_ && depth == 0 ? staging_sweep(*loop, entry.body, live)
+                                     : sweep(*loop, entry.body, live, depth);
       } else {
         live += hold_all([](Role role) { return role == Role::output_gradient; });
         cost.peak = live;
+        overlaps_.interrupt();
       }
+      if (spills_ && depth == 0) overlaps_.add_step(cost.peak);
       if (depth == 1 && pipeline_loop_) pipeline_loop_->add(steps[i], cost.peak);
       total = {std::max(total.peak, cost.peak), total.seconds + cost.seconds,
                total.copy_seconds + cost.copy_seconds};
       for (const BufferId id : entry.release) {
         live -= std::exchange(held_[static_cast<std::size_t>(id)], 0);
+        if (const auto spilled = outside_.extract(id)) outside_bytes_ -= spilled.mapped();
       }
     }
     blocks_ -= blocks;
@@ -207,6 +255,70 @@ class Simulation {
                      : cost_model_.transfer_seconds(bytes, static_cast<double>(held_[id]));
     }
     return seconds + cost_model_.arithmetic_seconds(work);
+  }
+
+  /// An outermost sweep, which stages what its chunks share once if that fits.
+  Cost staging_sweep(const Sweep& loop, const Lifetimes& body, std::int64_t live) {
+    if (mode_ == Mode::least) return sweep(loop, body, live, 0);
+    const std::vector<BufferId> shared = shared_by_chunks(setting_.program, schedule_, loop, body);
+    if (shared.empty()) return sweep(loop, body, live, 0);
+
+    SweepStaging& how = choice_.staging.at(static_cast<std::size_t>(loop.id));
+    Overlaps::Visit visit{loop.id};
+    Cost cost;
+    if (mode_ == Mode::fastest || how == SweepStaging::by_call) cost = sweep(loop, body, live, 0);
+    if (mode_ == Mode::fastest || how != SweepStaging::by_call) {
+      const std::vector<std::int64_t> chunks = choice_.chunks;
+      const Cost whole = staged_whole(loop, body, live, shared, visit);
+      if (mode_ == Mode::fastest && whole.peak <= budget_ &&
+          (cost.peak > budget_ || visit.seconds < cost.seconds * kWholeWorth)) {
+        how = SweepStaging::whole;
+      }
+      if (how == SweepStaging::by_call) {
+        choice_.chunks = chunks;
+        overlaps_.interrupt();
+      } else {
+        cost = whole;
+        overlaps_.add_visit(visit);
+      }
+    }
+    for (const BufferId id : shared) cleared_[static_cast<std::size_t>(id)] = false;
+    return cost;
+  }
+
+  Cost staged_whole(const Sweep& loop, const Lifetimes& body, std::int64_t live,
+                    const std::vector<BufferId>& shared, Overlaps::Visit& visit) {
+    Staging staging;
+    for (const BufferId id : shared) {
+      const std::int64_t bytes = checked(bytes_of(buffer(id)).evaluate(sizes_));
+      const std::int64_t charged = charged_bytes(bytes, setting_.machine.cuda);
+      const double seconds = static_cast<double>(bytes) / cost_model_.spill_bytes_per_second;
+      visiting_[static_cast<std::size_t>(id)] = true;
+      held_[static_cast<std::size_t>(id)] = charged;
+      staging.bytes = checked(staging.bytes + charged);
+      staging.seconds += (2 * cost_model_.call_seconds) + (seconds * copies_of(id));
+      (is_weight_or_gradient(id) ? staging.weight_bytes : staging.other_bytes) +=
+          static_cast<double>(bytes) * copies_of(id);
+      if (!is_weight_or_gradient(id)) continue;
+      Overlaps::Copy& copy = is_weight(buffer(id).role) ? visit.weights : visit.gradients;
+      copy = {copy.bytes + charged, copy.seconds + seconds};
+    }
+    if (trace_ != nullptr) note(staging);
+
+    // A GPU's chunks leave room, where they can, for neighbours as large as this sweep.
+    const std::int64_t margin = mode_ == Mode::fastest && setting_.machine.cuda ? staging.bytes : 0;
+    budget_ -= margin;
+    Cost cost = sweep(loop, body, live + staging.bytes, 0);
+    const bool fits = cost.peak <= budget_;
+    budget_ += margin;
+    if (!fits && margin > 0) cost = sweep(loop, body, live + staging.bytes, 0);
+    for (const BufferId id : shared) {
+      visiting_[static_cast<std::size_t>(id)] = false;
+      held_[static_cast<std::size_t>(id)] = 0;
+    }
+    visit.seconds = cost.seconds;
+    cost.seconds += staging.seconds;
+    return cost;
   }
 
   Cost sweep(const Sweep& loop, const Lifetimes& body, std::int64_t live, int depth) {
@@ -281,6 +393,11 @@ class Simulation {
     return best;
   }
 
+  void note(const Staging& staging) {
+    trace_->moved_weight_bytes += staging.weight_bytes * inside_.times;
+    trace_->moved_other_bytes += staging.other_bytes * inside_.times;
+  }
+
   void note(const Call& call, const Lifetimes::Entry& entry, const Cost& cost,
             std::int64_t staging_bytes) {
     TraceEvent event{&call,
@@ -289,6 +406,7 @@ class Simulation {
                      call.scratch_bytes,
                      cost.peak,
                      cost.seconds * inside_.times};
+    trace_->flops += static_cast<double>(call.flops.evaluate(sizes_)) * inside_.times;
     event.scratch_bytes = event.own_bytes;
     event.staging_bytes = staging_bytes;
     std::vector<BufferId> own = entry.allocate;
@@ -318,6 +436,11 @@ class Simulation {
   std::int64_t budget_;
   std::vector<std::int64_t> held_;  // by buffer
   std::vector<int> depth_of_;
+  std::vector<bool> visiting_;  // spilled, and staged whole for the current sweep
+  std::vector<bool> cleared_;   // a spilled gradient that is still zero
+  Overlaps overlaps_;
+  std::map<BufferId, std::int64_t> outside_;  // the spilled buffers that exist, for a trace
+  std::int64_t outside_bytes_ = 0;
   bool spills_ = false;
   std::int64_t blocks_ = 0;  // the blocks of the sweeps around the current call
   Choice choice_;
@@ -413,7 +536,7 @@ std::int64_t optimizer_bytes(const Setting& setting) {
   std::int64_t total = 0;
   for (const Buffer& buffer : setting.plan.main.buffers) {
     const auto trained = parameters.find(buffer.name);
-    if (buffer.role != Role::gradient || trained == parameters.end()) continue;
+    if (buffer.role != Role::gradient || buffer.spilled || trained == parameters.end()) continue;
     const std::int64_t bytes = checked(bytes_of(*trained->second).evaluate(setting.sizes));
     total = checked(total + charged_bytes(bytes, setting.machine.cuda));
   }

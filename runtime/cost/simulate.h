@@ -22,6 +22,7 @@ struct Choice {
   std::int64_t peak_bytes = 0;
   double seconds = 0;  // at the fixed rates, for comparisons; a Trace predicts
   Streaming streaming = Streaming::none;
+  std::vector<SweepStaging> staging;  // by Sweep::id
 };
 
 /// What a run depends on. `sizes` binds the program's own symbols.
@@ -79,7 +80,12 @@ struct Trace {
   std::vector<TraceEvent> events;
   std::size_t peak = 0;          // an index into events
   std::vector<Holding> at_peak;  // the largest first
-  double seconds = 0;            // of the step
+  double flops = 0;
+  /// What a step copies into the budget and out of it.
+  double moved_weight_bytes = 0;  // with their gradients
+  double moved_other_bytes = 0;
+  std::int64_t outside_bytes = 0;  // the most that is spilled at once
+  double seconds = 0;              // of the step
 };
 
 /// Its times are at `rates`, such as known_rates(), or else at the fixed ones.

@@ -8,9 +8,7 @@
 #include "runtime/support/fail.h"
 
 namespace koila {
-namespace {
 
-/// Rounds float32 sums to 16 bits in their own memory, so a step at the floor has room to end.
 at::Tensor narrowed(const at::Tensor& sums, at::ScalarType type) {
   if (sums.scalar_type() == type || sums.numel() == 0) return sums.to(type);
   const at::Tensor wide = sums.view(-1);
@@ -24,8 +22,6 @@ at::Tensor narrowed(const at::Tensor& sums, at::ScalarType type) {
   return narrow.view(sums.sizes());
 }
 
-}  // namespace
-
 Execution::Execution(const Request& request, const Choice& choice, Pool& pool,
                      std::shared_ptr<Account> account)
     : entry_(request.entry),
@@ -33,10 +29,15 @@ Execution::Execution(const Request& request, const Choice& choice, Pool& pool,
       choice_(choice),
       folders_(request.folders),
       poll_(request.poll),
+      exchange_(request.exchange),
       pool_(&pool),
       account_(std::move(account)),
       frame_(entry_->program(), entry_->program().schedules.at(choice.schedule),
-             entry_->schedule_cache().bindings(request.key), pool) {}
+             entry_->schedule_cache().bindings(request.key), pool) {
+  // The next layer's weights do not exist yet.
+  if (exchange_)
+    std::ranges::replace(choice_.staging, SweepStaging::overlapped, SweepStaging::whole);
+}
 
 void Execution::give(BufferId id, const at::Tensor& tensor, bool prepaid) {
   if (is_spilled(entry_->buffer(id), choice_.streaming)) {
@@ -53,8 +54,10 @@ void Execution::give(BufferId id, const at::Tensor& tensor, bool prepaid) {
 
 void Execution::run(void (Executable::*part)(RunState&) const, Profile* profile) {
   SpillManager spill_manager(frame_, *pool_, folders_, choice_.streaming);
-  RunState run{frame_, spill_manager, choice_.chunks, *pool_, account_->ledger(), profile, poll_};
+  RunState run{frame_,  spill_manager, choice_.chunks,  *pool_,   account_->ledger(),
+               profile, poll_,         choice_.staging, exchange_};
   (executable_->*part)(run);
+  spill_manager.finish();
   pool_->synchronize();
   chunks_ += run.iterations;
 }
@@ -80,7 +83,9 @@ void Execution::run_forward(const Request& request, const Weights& weights, Prof
     } else if (buffer.role == Role::state && request.earlier_state.contains(buffer.name)) {
       frame_.alias(id, request.earlier_state.at(buffer.name));
     } else if (is_weight(buffer.role)) {
-      frame_.alias(id, weights.checked(buffer), buffer.spilled);
+      const auto lent = request.lent_weights.find(buffer.name);
+      frame_.alias(id, lent == request.lent_weights.end() ? weights.checked(buffer) : lent->second,
+                   buffer.spilled);
     }
   }
   run(&Executable::run_forward, profile);
@@ -108,11 +113,12 @@ NamedTensors Execution::tensors(Role role) const {
 StepGradients Execution::take_gradients(const Weights& weights, const at::Tensor& scale) {
   StepGradients gradients{tensors(Role::gradient), tensors(Role::input_gradient)};
   if (scale.defined()) {
-    for (const auto& [name, gradient] : gradients.parameters) gradient.mul_(scale);
     for (const auto& [name, gradient] : gradients.inputs) gradient.mul_(scale);
   }
   for (auto& [name, gradient] : gradients.parameters) {
+    if (scale.defined()) gradient.mul_(gradient.is_cpu() ? scale.cpu() : scale);
     gradient = narrowed(gradient, weights.trained().at(name).scalar_type());
+    HostBytes(gradient.storage()).evict();
   }
   return gradients;
 }

@@ -20,10 +20,12 @@ struct Request {
   NamedTensors inputs;
   RandomState random;
   NamedTensors earlier_state;  // in place of the runner's, when a forward call is run again
+  NamedTensors lent_weights;   // spilled ones, for an engine that holds none
   Folders folders;
   double loss_scale = 1;  // the gradient that a plan in float16 starts its backward part from
   std::set<std::string> prepaid;  // inputs on the device that another budget counts
   std::function<void()> poll;     // it is called between kernels, and may throw
+  Exchange exchange;
 };
 
 struct StepGradients {
@@ -65,6 +67,7 @@ class Execution {
   Choice choice_;
   Folders folders_;
   std::function<void()> poll_;
+  Exchange exchange_;
   Pool* pool_;
   std::shared_ptr<Account> account_;
   std::vector<Charge> aliased_;  // for the caller's tensors that are read where they are
@@ -76,5 +79,8 @@ class Execution {
 bool is_plain(const at::Tensor& tensor);
 
 void hand_over(Pool& pool, const NamedTensors& tensors);
+
+/// Rounds float32 sums to 16 bits in their own memory, so a step at the floor has room to end.
+at::Tensor narrowed(const at::Tensor& sums, at::ScalarType type);
 
 }  // namespace koila

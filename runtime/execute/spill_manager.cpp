@@ -6,6 +6,12 @@
 #include "runtime/plan/machine.h"
 
 namespace koila {
+namespace {
+
+constexpr int kInward = 0;
+constexpr int kOutward = 1;
+
+}  // namespace
 
 c10::Storage spilled_storage(const std::string& folder, std::int64_t bytes, Pool& pool) {
   if (!folder.empty()) return file_storage(folder, bytes);
@@ -84,6 +90,12 @@ void SpillManager::fetch(std::span<const Access> accesses, int depth) {
   if (!copy_streams_) copy_streams_ = pool_->open_copy_streams();
   static_assert(kCopyStreams == 2);
   const int other = std::exchange(stream_index_, 1 - stream_index_);
+  if (std::ranges::any_of(parts_, [&](const Part& part) {
+        return departing_.contains(part.access.view->buffer);
+      })) {
+    await_departures();
+    copy_streams_->order(CopyStreams::kKernels, stream_index_);
+  }
   const c10::Storage& block = block_for(bytes, depth);
 
   // Of all earlier write-backs, only the last call's may still be behind this stream.
@@ -93,10 +105,14 @@ void SpillManager::fetch(std::span<const Access> accesses, int depth) {
       })) {
     copy_streams_->order(other, stream_index_);
   }
-  for (const Part& part : parts_) {
+  for (Part& part : parts_) {
     const View& view = *part.access.view;
+    if (cleared_.contains(view.buffer)) {
+      part.is_zero = part.access.writes && part.transfer.strided.run == frame_->bytes(view.buffer);
+      if (!part.is_zero) write_zeros(view.buffer);
+    }
     const auto written = written_.find(view.buffer);
-    if (written == written_.end() || written->second.meets(part.range())) {
+    if (!part.is_zero && (written == written_.end() || written->second.meets(part.range()))) {
       copy_streams_->copy(stream_index_, part.transfer,
                           static_cast<std::byte*>(block.mutable_data()) + part.place);
     }
@@ -104,6 +120,11 @@ void SpillManager::fetch(std::span<const Access> accesses, int depth) {
   }
   copy_streams_->order(stream_index_, CopyStreams::kKernels);
   copy_streams_->order(stream_index_, other);
+  for (const Part& part : parts_) {
+    if (!part.is_zero) continue;
+    frame_->tensor(*part.access.view).zero_();
+    cleared_.erase(part.access.view->buffer);
+  }
 }
 
 void SpillManager::write_back(int depth) {
@@ -134,6 +155,89 @@ void SpillManager::leave(int depth) {
     if (block) copy_streams_->order(stream_index, CopyStreams::kKernels);
     block = {};
   }
+}
+
+void SpillManager::clear(BufferId id) {
+  cleared_.insert(id);
+  written_.erase(id);
+}
+
+void SpillManager::write_zeros(BufferId id) {
+  // A new file reads as zeros.
+  if (!HostBytes(frame_->storage(id)).is_mapped()) frame_->tensor(id).zero_();
+  cleared_.erase(id);
+}
+
+void SpillManager::copy_whole(const Visitor& visitor, Direction direction) {
+  const std::int64_t start = visitor.host.storage_offset() * visitor.host.element_size();
+  const auto bytes = static_cast<std::int64_t>(visitor.host.nbytes());
+  const int stream_index = direction == Direction::fetch ? kInward : kOutward;
+  whole_streams_->order(CopyStreams::kKernels, stream_index);
+  whole_streams_->copy(stream_index,
+                       {direction,
+                        HostBytes(visitor.host.storage()),
+                        {.start = start, .end = start + bytes, .run = bytes, .bytes = bytes}},
+                       static_cast<std::byte*>(visitor.staged.data_ptr()));
+}
+
+SpillManager::Visitor SpillManager::start_visit(BufferId id) {
+  if (departing_.contains(id)) await_departures();
+  Visitor visitor{frame_->tensor(id)};
+  frame_->allocate(id);
+  visitor.staged = frame_->tensor(id);
+  frame_->alias(id, visitor.host, true);
+  if (cleared_.erase(id) > 0) {
+    visitor.staged.zero_();
+  } else {
+    copy_whole(visitor, Direction::fetch);
+  }
+  return visitor;
+}
+
+void SpillManager::bring_in(std::span<const SharedBuffer> buffers,
+                            std::span<const SharedBuffer> next, SweepStaging how) {
+  if (!whole_streams_) whole_streams_ = pool_->open_copy_streams();
+  for (const SharedBuffer& buffer : buffers) {
+    if (!visitors_.contains(buffer.id)) visitors_[buffer.id] = start_visit(buffer.id);
+  }
+  whole_streams_->order(kInward, CopyStreams::kKernels);
+  for (const auto [id, is_written] : next) {
+    if (!is_weight(frame_->buffer(id).role)) continue;
+    HostBytes(frame_->storage(id)).read_ahead();
+    if (how == SweepStaging::overlapped) early_[id] = start_visit(id);
+  }
+  for (const auto& [id, visitor] : visitors_) frame_->alias(id, visitor.staged);
+}
+
+void SpillManager::send_out(std::span<const SharedBuffer> buffers, SweepStaging how) {
+  await_departures();
+  for (const auto [id, is_written] : buffers) {
+    const Visitor& visitor = visitors_.at(id);
+    frame_->alias(id, visitor.host, true);
+    if (!is_written) continue;
+    copy_whole(departing_[id] = visitor, Direction::write_back);
+    written_.erase(id);
+    // A temporary's memory may be another's by then.
+    if (frame_->buffer(id).role != Role::gradient) await_departures();
+  }
+  visitors_ = std::exchange(early_, {});
+  if (how != SweepStaging::overlapped) await_departures();
+}
+
+void SpillManager::await_departures() {
+  if (departing_.empty()) return;
+  whole_streams_->order(kOutward, CopyStreams::kKernels);
+  departing_.clear();
+}
+
+void SpillManager::finish(BufferId id) {
+  await_departures();
+  if (cleared_.contains(id)) write_zeros(id);
+}
+
+void SpillManager::finish() {
+  await_departures();
+  while (!cleared_.empty()) write_zeros(*cleared_.begin());
 }
 
 }  // namespace koila

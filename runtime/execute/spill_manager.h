@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,12 @@ struct Access {
   bool writes = false;
 };
 
+/// One of shared_by_chunks().
+struct SharedBuffer {
+  BufferId id{};
+  bool is_written = false;
+};
+
 /// Gives a frame's buffers their memory, and brings what a call names of spilled ones into the
 /// budget and back. Where copy streams overlap, a sweep's calls take them in turn, so one call's
 /// copies run beside another's kernel. Destroying this waits for every copy.
@@ -46,6 +53,16 @@ class SpillManager {
   /// Frees the blocks of the calls at this depth.
   void leave(int depth);
 
+  /// In the place of the call that would fill a new gradient with zeros.
+  void clear(BufferId id);
+  /// Before and after a sweep that stages these whole. `next` are those of the next such sweep.
+  void bring_in(std::span<const SharedBuffer> buffers, std::span<const SharedBuffer> next,
+                SweepStaging how);
+  void send_out(std::span<const SharedBuffer> buffers, SweepStaging how);
+  /// After the last step, or the last that names this gradient.
+  void finish();
+  void finish(BufferId id);
+
  private:
   struct Range {
     const std::byte* start = nullptr;
@@ -58,9 +75,21 @@ class SpillManager {
     Access access;
     Transfer transfer;
     std::int64_t place = 0;  // in the block
+    bool is_zero = false;
     [[nodiscard]] Range range() const;
   };
 
+  /// A buffer that is staged whole.
+  struct Visitor {
+    at::Tensor host;
+    at::Tensor staged;
+  };
+
+  Visitor start_visit(BufferId id);
+  void copy_whole(const Visitor& visitor, Direction direction);
+  /// The kernels wait for the gradients that are leaving, whose memory is then free.
+  void await_departures();
+  void write_zeros(BufferId id);
   /// Returns the bytes that the parts take in a block.
   std::int64_t find_parts(std::span<const Access> accesses);
   c10::Storage& block_for(std::int64_t bytes, int depth);
@@ -73,9 +102,16 @@ class SpillManager {
   std::map<BufferId, Range> written_;  // around all that was written back, for buffers made here
   std::array<std::array<c10::Storage, kCopyStreams>, kMaxSweepDepth + 1> blocks_;
   int stream_index_ = 0;
-  std::vector<Part> parts_;                    // of the current call
-  std::vector<Range> written_back_;            // by the call before it
-  std::unique_ptr<CopyStreams> copy_streams_;  // last, so that no memory goes before its copies end
+  std::vector<Part> parts_;          // of the current call
+  std::vector<Range> written_back_;  // by the call before it
+  std::set<BufferId> cleared_;       // they stand for zeros, which are not in their memory yet
+  std::map<BufferId, Visitor> visitors_;
+  std::map<BufferId, Visitor> early_;  // for the next sweep
+  std::map<BufferId, Visitor> departing_;
+  // Last, so that no memory goes before its copies end. Whole buffers have streams of their own, so
+  // that no chunk waits behind them.
+  std::unique_ptr<CopyStreams> copy_streams_;
+  std::unique_ptr<CopyStreams> whole_streams_;
 };
 
 }  // namespace koila

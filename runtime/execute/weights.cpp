@@ -49,7 +49,7 @@ at::Tensor load_spilled(const Plan& plan, const Buffer& buffer, const WeightSour
   const at::Tensor weight = at::empty({0}, scalar_type_of(buffer.dtype));
   weight.set_(spilled_storage(spill_folder(plan), bytes, pool), 0, evaluate(buffer.shape, {}));
   source(buffer, weight);
-  HostBytes(weight.storage()).evict(0, bytes);
+  HostBytes(weight.storage()).evict();
   return weight;
 }
 
@@ -58,6 +58,7 @@ at::Tensor load_spilled(const Plan& plan, const Buffer& buffer, const WeightSour
 Weights::Weights(const Plan& plan, const WeightSource& source, BudgetState& budget,
                  std::int64_t reserved_bytes)
     : device_(budget.pool().device()), bytes_(reserved_bytes) {
+  if (!source) return;
   declare(plan.main);
   if (plan.eval) declare(*plan.eval);
 
@@ -107,7 +108,7 @@ void Weights::pair_results(const Program& program) {
     const auto found = buffers_.find(result.name);
     const Buffer* weight = found == buffers_.end() ? nullptr : found->second;
     if (weight == nullptr || weight->role != (trains ? Role::parameter : Role::state) ||
-        weight->spilled || weight->shape != result.shape ||
+        weight->spilled != result.spilled || weight->shape != result.shape ||
         (trains && !is_floating(weight->dtype)) ||
         result.dtype != (trains ? accumulator_type(weight->dtype) : weight->dtype)) {
       fail("the plan's ", trains ? "gradient" : "update", " '", result.name, "' (", result.dtype,

@@ -17,7 +17,8 @@ using WeightSource = std::function<void(const Buffer& buffer, const at::Tensor& 
 /// A runner's parameters, state and constants, and the room that it keeps for its caller.
 class Weights {
  public:
-  /// `reserved_bytes` is charged too. Throws BudgetError if all this does not fit.
+  /// `reserved_bytes` is charged too. Throws BudgetError if all this does not fit. With no
+  /// `source` it holds nothing, and each call brings its weights.
   Weights(const Plan& plan, const WeightSource& source, BudgetState& budget,
           std::int64_t reserved_bytes);
 

@@ -9,6 +9,7 @@
 
 #include "runtime/kernels/cpu/host.h"
 #include "runtime/memory/arena.h"
+#include "runtime/memory/file_allocations.h"
 #include "runtime/memory/pool.h"
 #include "runtime/plan/machine.h"
 
@@ -97,7 +98,9 @@ class Router final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t size) override {
     const Target* target = current_target();
     if (target == nullptr || size == 0) {
-      return host_->allocate(size);
+      void* data = allocate_in_file(size);
+      if (data == nullptr) return host_->allocate(size);
+      return {data, data, &deallocate, c10::Device(c10::kCPU)};
     }
     if (std::cmp_greater(size, target->account->ledger().limit())) {
       throw OutOfMemory();
@@ -143,7 +146,7 @@ class Router final : public c10::Allocator {
     auto node = router.blocks_.extract(data);
     lock.unlock();
     if (node.empty()) {
-      router.host_->raw_deallocate(data);
+      if (!free_in_file(data)) router.host_->raw_deallocate(data);
       return;
     }
     Block& block = node.mapped();

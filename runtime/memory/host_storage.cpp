@@ -46,6 +46,10 @@ HostBytes::HostBytes(const c10::Storage& storage)
     : bytes_(static_cast<std::byte*>(const_cast<void*>(storage.data())), storage.nbytes()),
       mapped_(storage.data_ptr().get_deleter() == &release_mapping) {}
 
+void HostBytes::read_ahead() const {
+  if (mapped_) madvise(data(), bytes_.size(), MADV_WILLNEED);
+}
+
 void HostBytes::evict(std::int64_t start, std::int64_t end) const {
   if (!mapped_ || start >= end) return;
   static const auto kPage = static_cast<std::uintptr_t>(sysconf(_SC_PAGESIZE));

@@ -30,6 +30,10 @@ class HostBytes {
   static constexpr std::int64_t kSlab = std::int64_t{1} << 20U;
 
   [[nodiscard]] std::byte* data() const { return bytes_.data(); }
+  [[nodiscard]] bool is_mapped() const { return mapped_; }
+  /// Has the system read a mapped file, and does not wait.
+  void read_ahead() const;
+  void evict() const { evict(0, std::ssize(bytes_)); }
   /// Takes a mapped file's pages in this range, and near it, out of the process. Their contents
   /// stay. It leaves other memory alone.
   void evict(std::int64_t start, std::int64_t end) const;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
+#include "runtime/plan/pointwise.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -16,6 +18,28 @@ std::int64_t multiply_add(std::int64_t a, std::int64_t b, std::int64_t c = 0) {
     fail("these sizes make a view negative or impossibly large");
   }
   return result;
+}
+
+bool follows_outermost_chunk(const View& view) {
+  const auto follows = [](const Size& size) {
+    const std::set<Symbol> symbols = size.symbols();
+    return symbols.contains(start_symbol(0)) || symbols.contains(length_symbol(0));
+  };
+  return follows(view.offset) || std::ranges::any_of(view.shape, follows);
+}
+
+void find_shared(const Program& program, const Schedule& schedule, const Block& block,
+                 const Lifetimes& lifetimes, std::set<BufferId>& shared) {
+  for (std::size_t i = 0; i < block.size(); ++i) {
+    if (const auto* inner = std::get_if<Sweep>(&block[i])) {
+      find_shared(program, schedule, inner->body, lifetimes.steps[i].body, shared);
+    } else if (const auto* call = std::get_if<Call>(&block[i])) {
+      for (const View* view : spilled_views(program, schedule, *call, Streaming::none)) {
+        if (!follows_outermost_chunk(*view)) shared.insert(view->buffer);
+      }
+    }
+    for (const BufferId own : lifetimes.steps[i].release) shared.erase(own);
+  }
 }
 
 }  // namespace
@@ -80,6 +104,33 @@ std::vector<const View*> spilled_views(const Program& program, const Schedule& s
     }
   }
   return views;
+}
+
+std::optional<BufferId> cleared_gradient(const Program& program, const Schedule& schedule,
+                                         const Call& call) {
+  const auto* outputs = call.op == "koila::map" && !call.arguments.empty()
+                            ? std::get_if<std::vector<View>>(call.arguments.data())
+                            : nullptr;
+  if (outputs == nullptr || outputs->size() != 1) return std::nullopt;
+  const View& view = outputs->front();
+  const Buffer& buffer = buffer_of(program, schedule, view.buffer);
+  if (buffer.role != Role::gradient || !buffer.spilled || view.shape != buffer.shape)
+    return std::nullopt;
+  const std::vector<Argument> fill{*outputs,
+                                   std::vector<View>(),
+                                   view.shape,
+                                   buffer.dtype,
+                                   Shape(),
+                                   std::vector<Scalar>{0.0},
+                                   Shape{0, static_cast<std::int64_t>(Sink::assign)}};
+  return call.arguments == fill ? std::optional(view.buffer) : std::nullopt;
+}
+
+std::vector<BufferId> shared_by_chunks(const Program& program, const Schedule& schedule,
+                                       const Sweep& sweep, const Lifetimes& body) {
+  std::set<BufferId> shared;
+  find_shared(program, schedule, sweep.body, body, shared);
+  return {shared.begin(), shared.end()};
 }
 
 }  // namespace koila

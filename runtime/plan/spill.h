@@ -4,10 +4,12 @@
 // views name of such a buffer is staged: copied, with no gaps, into a block inside the budget.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "runtime/plan/lifetimes.h"
 #include "runtime/plan/plan.h"
 
 namespace koila {
@@ -46,6 +48,23 @@ StridedBytes strided_bytes_of(const View& view, DType dtype, const Bindings& siz
 /// A call's views of spilled buffers. Equal ones come once, since they are staged once.
 std::vector<const View*> spilled_views(const Program& program, const Schedule& schedule,
                                        const Call& call, Streaming streaming);
+
+/// The spilled gradient that this call only fills with zeros. Such a call does not run: the zeros
+/// are made where the gradient is next staged.
+std::optional<BufferId> cleared_gradient(const Program& program, const Schedule& schedule,
+                                         const Call& call);
+
+/// The spilled weights, gradients and kept values that all chunks of an outermost sweep name alike.
+std::vector<BufferId> shared_by_chunks(const Program& program, const Schedule& schedule,
+                                       const Sweep& sweep, const Lifetimes& body);
+
+/// How a sweep stages those.
+enum class SweepStaging : std::uint8_t {
+  by_call,
+  whole,  // once, for all its chunks
+  /// The same, while the next such sweep's weights come in. Its gradients leave during that one.
+  overlapped,
+};
 
 /// A sweep on a GPU holds this many blocks for staging, so that one fills while a call uses
 /// another. Elsewhere each call has a block for just as long as it runs.

@@ -32,8 +32,9 @@ class ProgramVerifier {
     for (const Buffer& buffer : program_.buffers) {
       if (buffer.role == Role::temporary) fail("'", buffer.name, "' is a temporary out of place");
       const bool streaming = buffer.role == Role::input || buffer.role == Role::output;
-      const bool frozen = buffer.role == Role::parameter || buffer.role == Role::constant;
-      if (buffer.spilled && !streaming && !(frozen && can_spill_))
+      const bool placed = buffer.role == Role::parameter || buffer.role == Role::constant ||
+                          buffer.role == Role::gradient;
+      if (buffer.spilled && !streaming && !(placed && can_spill_))
         fail("'", buffer.name, "' cannot be spilled");
       if (!names.emplace(buffer.role, buffer.name).second) fail("'", buffer.name, "' comes twice");
       check(buffer.shape);

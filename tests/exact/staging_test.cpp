@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <array>
 #include <deque>
 #include <functional>
@@ -11,6 +12,7 @@
 #include "compiler/ir/text.h"
 #include "passes/lower/lower.h"
 #include "passes/schedule/schedule.h"
+#include "runtime/cost/placement.h"
 #include "runtime/execute/execution.h"
 #include "tests/exact/checked_run.h"
 #include "tests/exact/random_graph.h"
@@ -74,7 +76,8 @@ class LatePool final : public Pool {
 };
 
 /// One step that streams all it can, with copies that overlap.
-NamedTensors overlapped_step(const Plan& plan, const Graph& graph, const NamedTensors& leaves) {
+NamedTensors overlapped_step(const Plan& plan, const Graph& graph, const NamedTensors& leaves,
+                             SweepStaging staging) {
   const MemoryBudget budget("1GiB", plan.device);
   Pool& real = budget.state().pool();
   LatePool late(real);
@@ -91,7 +94,8 @@ NamedTensors overlapped_step(const Plan& plan, const Graph& graph, const NamedTe
   }
 
   const c10::NoGradGuard no_grad;
-  const Choice choice = entry.schedule_cache().choose(request.key, 1 << 29, 1 << 30).choice;
+  Choice choice = entry.schedule_cache().choose(request.key, 1 << 29, 1 << 30).choice;
+  std::ranges::fill(choice.staging, staging);
   Execution execution(request, choice, real.device().is_cpu() ? late : real,
                       budget.state().open_account());
   const auto scope = real.enter(execution.account());
@@ -144,8 +148,43 @@ TEST_CASE("whatever is spilled, a step is right and takes the planned memory") {
       buffer.spilled = buffer.role == Role::input || buffer.role == Role::output;
 
     checked_run(plan, graph, leaves, wanted, 1e-9);
-    check_close(overlapped_step(plan, graph, leaves), wanted, 1e-9);
+    for (const SweepStaging staging : {SweepStaging::by_call, SweepStaging::overlapped})
+      check_close(overlapped_step(plan, graph, leaves, staging), wanted, 1e-9);
   }
+}
+
+TEST_CASE("in layers, with every weight and gradient spilled, a step is right") {
+  const ScratchFolder folder;
+  int layered = 0;
+  for (std::uint32_t seed = 100; seed < 124; ++seed) {
+    const Graph graph = seed % 4 == 0 ? random_image_graph(seed) : random_graph(seed, DType::f64);
+    INFO("seed ", seed, "\n", to_text(graph));
+    NamedTensors leaves = random_leaves(graph, seed);
+    const NamedTensors wanted = reference_step(graph, leaves, true);
+    PlanOptions options = options_for(graph, true);
+    options.device = test_device();
+    options.spill = options.device != "cpu" && seed % 3 != 0 ? kSpillToHost : folder.path();
+    options.max_chunk = 3;
+    options.unchunked = true;
+    Plan plan = make_plan(graph, options).plan;
+
+    const Graph step = make_step(graph, options);
+    Strategy strategy{.cost_model = cost_model_of({})};
+    const int sweeps = lower(schedule(step, strategy).graph).sweep_count;
+    place_weights(plan, this_machine(false), 0);
+    for (std::size_t i = 0; i < step.leaves.size(); ++i)
+      strategy.spilled_leaves.push_back(plan.main.buffers[i].spilled);
+    strategy.layer_limit = seed % 2 == 0 ? 1 : 512;
+    if (seed % 3 == 0) strategy.room = schedule(step, strategy).peak / 2;
+    plan.main.schedules = {lower(schedule(step, strategy).graph)};
+    layered += plan.main.schedules[0].sweep_count > sweeps ? 1 : 0;
+
+    checked_run(plan, graph, leaves, wanted, 1e-9);
+    for (const auto staging :
+         {SweepStaging::by_call, SweepStaging::whole, SweepStaging::overlapped})
+      check_close(overlapped_step(plan, graph, leaves, staging), wanted, 1e-9);
+  }
+  CHECK(layered >= 12);
 }
 
 }  // namespace
