@@ -122,3 +122,26 @@ def test_spilling_is_not_suggested_where_it_does_not_help(shell):
     assert "the least that works" in refusal
     assert "--spill" not in refusal
     shell.refuse(f"{command} --spill host -o plan.json", "for a GPU", status=2)
+
+
+def test_koila_train_updates_weights_that_exceed_the_budget_and_resumes(shell):
+    """16 MiB of weights, and 64 with their gradients and AdamW's state."""
+    layers = [layer for _ in range(16) for layer in (nn.Linear(512, 512), nn.LayerNorm(512))]
+    model, x = nn.Sequential(*layers), torch.randn(96, 512)
+    shell.export(model, x[:2])
+    shell.save("data.safetensors", x=x, target=-x)
+    (shell / "spill").mkdir()
+    summary = shell.run(
+        "koilac model.onnx --device cpu --loss mse --budget 8MiB --spill spill -o plan.json"
+    )
+    assert "of gradients" in summary
+    weights = (shell / "plan.weights.safetensors").read_bytes()
+
+    train = "koila train plan.json --data data.safetensors --batch 48 --clip-norm 0.1 --checkpoint"
+    shell.run(f"{train} roomy.safetensors --budget 1GiB")
+    assert growth(shell, f"{train} tight.safetensors") < (8 + 24) * MIB
+    shell.run(f"{train} tight.safetensors --resume")
+    tight, roomy = (load_file(shell / f"{name}.safetensors") for name in ("tight", "roomy"))
+    torch.testing.assert_close(tight, roomy, rtol=1e-3, atol=1e-4)
+    assert not torch.equal(tight["0.weight"], model[0].weight)
+    assert (shell / "plan.weights.safetensors").read_bytes() == weights

@@ -19,6 +19,7 @@
 #include "tools/driver/compile/flags.h"
 #include "tools/driver/compile/gpu_probe.h"
 #include "tools/driver/compile/model_digests.h"
+#include "tools/driver/compile/plan_or_spill.h"
 
 namespace koila {
 namespace {
@@ -169,7 +170,7 @@ Compilation compile(const std::filesystem::path& model, const CompileOptions& op
   }
   std::vector<std::filesystem::path> sources = model_files.paths();
   sources.push_back(options.example);
-  return {make_plan(std::move(graph), planning, std::move(eval)), budget, std::move(sources)};
+  return {plan_or_spill(std::move(graph), planning, std::move(eval)), budget, std::move(sources)};
 }
 
 std::filesystem::path weights_path(const std::filesystem::path& plan) {

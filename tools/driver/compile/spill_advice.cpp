@@ -27,7 +27,8 @@ Compilation compile_or_advise(const std::filesystem::path& model, const CompileO
   try {
     return compile(model, options);
   } catch (const BudgetError& error) {
-    if (!options.spill.empty() || options.stages > 1) throw;
+    // Beside a GPU, the floor is already the one with spilling.
+    if (!options.spill.empty() || options.stages > 1 || options.device.starts_with("cuda")) throw;
     throw BudgetError(error.what() + advice(model, options, error.required_bytes()),
                       error.required_bytes());
   }

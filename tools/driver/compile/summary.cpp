@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <iomanip>
 #include <map>
 
@@ -71,12 +72,16 @@ std::int64_t bytes_with(const Setting& setting, Role role) {
 }
 
 std::string describe_spilled(const Setting& setting, const Choice& choice) {
+  const bool trained = std::ranges::any_of(setting.program.buffers, [](const Buffer& buffer) {
+    return buffer.spilled && buffer.role == Role::gradient;
+  });
   std::map<std::string_view, std::int64_t> totals;
   for (const Buffer& buffer : setting.program.buffers) {
     if (!is_spilled(buffer, choice.streaming)) continue;
     const char* kind = buffer.role == Role::input ? "inputs" : "outputs";
-    totals[is_weight(buffer.role) ? "frozen weights" : kind] +=
-        bytes_of(buffer).evaluate(setting.sizes);
+    if (is_weight(buffer.role)) kind = trained ? "weights" : "frozen weights";
+    if (buffer.role == Role::gradient) kind = "gradients";
+    totals[kind] += bytes_of(buffer).evaluate(setting.sizes);
   }
   std::string text;
   for (const auto& [kind, bytes] : totals)
@@ -104,6 +109,14 @@ std::string describe_time(const Setting& setting, const Choice& choice) {
   return concat("about ", std::fixed, std::setprecision(shown < 10 ? 1 : 0), shown,
                 seconds < 1 ? " ms" : " s", " a step, at ",
                 rates.measured ? "this machine's measured" : "typical", " rates");
+}
+
+std::string describe_traffic(const Setting& setting, const Choice& choice) {
+  const Trace traced = trace(setting, choice);
+  const auto text = [](double bytes) { return format_bytes(std::llround(bytes)); };
+  return concat(text(traced.moved_weight_bytes), " of weights and gradients and ",
+                text(traced.moved_other_bytes), " of other values a step; up to ",
+                format_bytes(traced.outside_bytes), " lies outside");
 }
 
 void print_plan(std::ostream& out, const Plan& plan, const Budget& budget,
@@ -137,8 +150,10 @@ void print_plan(std::ostream& out, const Plan& plan, const Budget& budget,
   line("chunks",
        number ? "the stages agree on them for each batch" : describe_chunks(setting, choice));
   if (!number) line("time", describe_time(setting, choice));
-  if (const std::string spilled = describe_spilled(setting, choice); !spilled.empty())
+  if (const std::string spilled = describe_spilled(setting, choice); !spilled.empty()) {
     line("spills", spilled);
+    line("moves", describe_traffic(setting, choice));
+  }
   line("trains", describe_training(setting));
   if (const std::int64_t given_back = bytes_with(setting, Role::output_gradient); given_back > 0) {
     line("loss", "the caller's, through the forward and backward entries");

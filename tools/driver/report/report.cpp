@@ -191,6 +191,10 @@ Json report_of(const Plan& plan, std::int64_t budget) {
               {"floor_bytes", floor_bytes(setting)},
               {"seconds", traced.seconds},
               {"rates_measured", rates.measured},
+              {"flops", traced.flops},
+              {"spilled_bytes", traced.outside_bytes},
+              {"moved_weight_bytes", std::llround(traced.moved_weight_bytes)},
+              {"moved_other_bytes", std::llround(traced.moved_other_bytes)},
               {"sweeps", sweeps_of(setting, choice, traced)},
               {"nodes", nodes_of(traced)}};
   add_memory(setting, choice, traced, report);

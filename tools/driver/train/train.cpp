@@ -74,7 +74,8 @@ class Trainer {
         steps_per_epoch_((samples_ - 1) / recipe_.batch + 1),
         steps_(steps_per_epoch_ * recipe_.epochs),
         updater_(recipe_, runner_.named_parameters(),
-                 stage_of(runner_.engine().plan()) ? &rank.group() : nullptr),
+                 stage_of(runner_.engine().plan()) ? &rank.group() : nullptr,
+                 spill_folder(runner_.engine().plan())),
         state_{.scaler = {recipe_.loss_scale}} {
     if (!options.validation_data.empty()) {
       validation_data_.emplace(options.validation_data, runner_.inputs(),

@@ -113,7 +113,12 @@ void read_moments(const SafetensorsReader& reader, const NamedTensors& moments) 
       fail(reader.path().string(), " has no '", name, "' of the shape ", tensor.sizes());
     }
     const at::Tensor host = tensor.cpu().contiguous();  // on the CPU, the tensor itself
-    reader.read(*entry, memory_of(host));
+    TensorEntry next = *entry;
+    visit_memory(host, [&](std::span<std::byte> part) {
+      next.bytes = std::ssize(part);
+      reader.read(next, part);
+      next.offset += next.bytes;
+    });
     tensor.copy_(host);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "koila/runner.h"
 #include "runtime/collectives/group.h"
@@ -16,8 +17,9 @@ std::string optimizer_to_reserve(const Recipe& recipe);
 /// size, for which the budget has no room; this makes none.
 class Updater {
  public:
-  /// `stages` is the group among which the parameters are divided, if they are.
-  Updater(Recipe recipe, NamedTensors parameters, Group* stages);
+  /// `stages` is the group among which the parameters are divided, if they are. The state of those
+  /// that lie in files goes to `spill_folder`.
+  Updater(Recipe recipe, NamedTensors parameters, Group* stages, const std::string& spill_folder);
 
   /// Applies the gradients, and overwrites them. `step` counts from 1. Returns their norm before
   /// clipping; if that is not finite, nothing has changed.
@@ -27,9 +29,10 @@ class Updater {
   [[nodiscard]] const NamedTensors& state() const { return state_; }
 
  private:
-  void update_sgd(const std::string& name, const at::Tensor& weight, double learning_rate);
-  void update_adamw(const std::string& name, const at::Tensor& weight, std::int64_t step,
-                    double learning_rate);
+  /// The pieces are of a weight, its gradient and its state.
+  void update_sgd(const std::vector<at::Tensor>& pieces, double learning_rate) const;
+  void update_adamw(const std::vector<at::Tensor>& pieces, std::int64_t step,
+                    double learning_rate) const;
 
   Recipe recipe_;
   NamedTensors parameters_;
