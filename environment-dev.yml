@@ -26,6 +26,9 @@ dependencies:
   - torchvision=0.28.0=cpu*
   - transformers=5.17.0
   - pip:
+      # Their packed weights are tested with koila.fit.
+      - bitsandbytes==0.51.0
+      - torchao==0.18.0
       # PyTorch's OpInfo samples import it.
       - expecttest==0.3.0
       # The tests compile the GPU's kernels with it. It needs no GPU.

@@ -171,3 +171,18 @@ def test_auto_takes_what_torch_has_cached():
     plain, fitted = pair(network(), koila.Budget("auto"))
     both(plain, fitted, backward_of(torch.randn(100, 8, device="cuda")))
     assert free / 2 < fitted.budget.bytes < torch.cuda.mem_get_info()[1]
+
+
+@needs_gpu
+@pytest.mark.parametrize("place", [None, "host", "folder"])
+def test_a_model_larger_than_the_budget_stays_on_the_host(place, tmp_path):
+    spill = tmp_path if place == "folder" else place
+    plain, fitted = pair(mlp(*[2048] * 13), BUDGET, device="cuda", spill=spill)  # 192 MiB
+    plain, fitted, x = plain.cuda(), fitted.to("cuda"), torch.randn(4096, 2048).cuda()
+    for model in (plain, fitted):
+        loss = model(x).square().mean()
+        assert loss.is_cuda
+        loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1, momentum=0.9).step()
+    assert fitted[0].weight.is_cpu
+    same_state(fitted, plain.cpu(), 1e-3)

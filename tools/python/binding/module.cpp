@@ -1,5 +1,6 @@
 // The module koila._core, whose types are in _core.pyi.
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -8,6 +9,7 @@
 
 #include "koila/error.h"
 #include "tools/driver/recording/recorded_plan.h"
+#include "tools/driver/recording/spilled_tensors.h"
 
 namespace py = pybind11;
 
@@ -15,6 +17,7 @@ namespace koila {
 namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using Positions = std::vector<std::size_t>;
 using Integers = std::vector<std::int64_t>;
 
 constexpr std::chrono::milliseconds kPollInterval{10};
@@ -59,14 +62,18 @@ bool is_borrowed(const at::Tensor& tensor) {
 std::pair<std::vector<at::Tensor>, std::int64_t> run_plan(const RecordedPlan& plan,
                                                           const std::vector<at::Tensor>& inputs,
                                                           std::int64_t held_bytes,
-                                                          const std::vector<std::size_t>& prepaid) {
+                                                          const std::vector<std::size_t>& prepaid,
+                                                          const RecordedPlan::Visit& visit) {
   auto next = std::chrono::steady_clock::now() + kPollInterval;
-  RecordedPlan::Results results = plan.run(inputs, held_bytes, prepaid, [&next] {
-    if (std::chrono::steady_clock::now() < next) return;
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    next = std::chrono::steady_clock::now() + kPollInterval;
-  });
+  RecordedPlan::Results results = plan.run(
+      inputs, held_bytes, prepaid,
+      [&next] {
+        if (std::chrono::steady_clock::now() < next) return;
+        const py::gil_scoped_acquire gil;
+        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+        next = std::chrono::steady_clock::now() + kPollInterval;
+      },
+      visit);
   return {std::move(results.outputs), results.chunks};
 }
 
@@ -119,6 +126,13 @@ void define_module(py::module_& module) {
   module.def("is_borrowed", is_borrowed);
   module.def("attach", attach);
   module.def("restride", restride);
+  module.def("file_tensor", file_tensor);
+  module.def("blank_tensor", blank_tensor);
+  module.def("is_mapped", is_mapped);
+  module.def("evict", evict);
+  module.def("narrowed", narrowed_gradient, WithoutGil());
+  py::class_<FileScope>(module, "FileAllocations")
+      .def(py::init<const std::string&, const Integers&>());
 
   py::class_<StepMemory>(module, "Memory")
       .def(py::init<std::string_view, std::string_view, std::int64_t>())
@@ -128,7 +142,8 @@ void define_module(py::module_& module) {
       .def("run", run_counted);
   py::class_<RecordedPlan>(module, "Runner")
       .def(py::init<StepMemory, std::string_view>(), WithoutGil())
-      .def(py::init<StepMemory, std::string_view, const std::string&, std::int64_t, std::int64_t>(),
+      .def(py::init<StepMemory, std::string_view, const std::string&, std::int64_t, std::int64_t,
+                    const std::string&, const Positions&, const Positions&, const std::string&>(),
            WithoutGil())
       .def("save", [](const RecordedPlan& self) { return py::bytes(self.save()); })
       .def("sizes", &RecordedPlan::sizes)

@@ -1,17 +1,21 @@
 """koila.fit, and the module that it returns."""
 
+import os
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 import torch
 from torch import nn
 
+from koila import _shards
 from koila._errors import CaptureError, Error
-from koila._plans.budget import OPTIMIZER_COPIES, Budget, Scope, budget_for
+from koila._plans.budget import HOST, OPTIMIZER_COPIES, Budget, Scope, budget_for
 from koila._plans.compute import compute
 from koila._plans.plan import Plan
 from koila._record.cells import cell_of
 from koila._record.operands import is_unrun
+from koila._spill import checked_device, checked_place, place_weights, state_copies
 from koila._trees import named_tensors
 from koila._views import View, argument_names, new_view, run, view_of
 
@@ -109,8 +113,11 @@ def fit(
     *,
     loss: Callable[..., Any] | str | bool = True,
     outputs: Iterable[str] | None = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | torch.optim.Optimizer | None = None,
     batch_axes: Mapping[str, int | None] | None = None,
+    spill: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    shard: bool = False,
 ) -> Fitted:
     """Returns a module that gives `model`'s results and gradients inside a memory budget.
 
@@ -124,9 +131,13 @@ def fit(
             the name of the output that is the loss. With True, that is a lone scalar or the
             output "loss". With False there is none.
         outputs: the outputs beside a loss that must outlive backward(). By default, all that fit.
-        optimizer: whose state to leave room for. By default "adam" with "auto" or a percentage,
-            and "none" with a size.
+        optimizer: whose state to leave room for, itself or by name. By default "adam" with "auto"
+            or a percentage, and "none" with a size.
         batch_axes: the batch's axis in each argument where it is not the first, or None.
+        spill: a folder, or "host" beside a GPU, for the weights, gradients, optimiser's state and
+            activations that do not fit.
+        device: the GPU to run on. A model that does not fit there stays on the host.
+        shard: whether to divide the weights, gradients and state among torch.distributed's ranks.
     """
     if not callable(model):
         raise TypeError(f"koila.fit takes a module or a function, not a {type(model).__name__}")
@@ -134,15 +145,31 @@ def fit(
         raise TypeError("loss must be a criterion, the name of an output, True or False")
     if isinstance(outputs, str):
         raise TypeError(f"outputs must be a list of names, such as [{outputs!r}]")
-    check_optimizer(optimizer)
+    copies = optimizer_of(optimizer)
+    place = checked_place(spill)
+    gpu = checked_device(device, place)
     if isinstance(model, View):
         model = model._koila[0]
     if isinstance(model, torch.jit.ScriptModule):
         raise CaptureError("a TorchScript module cannot be fitted. Save it, and give it to koilac")
     module = model if isinstance(model, nn.Module) else Function(model)
     name = type(module).__name__ if module is model else getattr(model, "__name__", "the function")
-    scope = Scope(name, module, budget_for(budget), optimizer, dict(batch_axes or {}))
+    scope = Scope(name, module, budget_for(budget), copies, dict(batch_axes or {}), place)
+    if shard:
+        scope.device = gpu or next((w.device for w in module.parameters() if w.is_cuda), None)
+        scope.spill = place or (HOST if scope.device else tempfile.gettempdir())
+        _shards.shard(scope)
+    elif place or gpu:
+        place_weights(scope, gpu)
     return _fitted(scope, Results(loss, None if outputs is None else tuple(outputs)))
+
+
+def optimizer_of(optimizer: str | torch.optim.Optimizer | None) -> str | int | None:
+    """As a Scope takes it."""
+    if isinstance(optimizer, torch.optim.Optimizer):
+        return state_copies(optimizer)
+    check_optimizer(optimizer)
+    return optimizer
 
 
 def check_optimizer(optimizer: str | None) -> None:

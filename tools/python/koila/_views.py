@@ -3,6 +3,7 @@
 It shares the module's dictionary, and its submodules are views too. The module itself stays plain.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, MutableMapping
@@ -17,6 +18,8 @@ from torch.utils import _pytree as pytree
 from koila._plans.budget import Scope
 from koila._record.scopes import Call, ProductMode
 from koila._record.state import state
+from koila._shards import whole_weights
+from koila._spill import place_weights
 from koila._trees import named_tensors
 
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -173,18 +176,41 @@ def run(
         names = argument_names(named_as)[0]
         names = [*names, *(f"args.{i}" for i in range(len(names), len(args)))]
         tensors = named_tensors(dict(zip(names, args, strict=False)) | kwargs, "")
-    with Call(scope, tensors):
+        # A trainer may have replaced the weights, or moved them to a GPU, since the last call.
+        is_due = scope.spill or (torch.is_grad_enabled() and not scope.is_placed)
+        if is_due and not scope.dry_device and not scope.shares:
+            place_weights(scope)
+            scope.is_placed = True
+    with Call(scope, tensors), whole_weights(scope):
+        # The copies are recorded, so the plan makes them inside the budget, if at all.
         weight = next(original.parameters(), None) if tensors else None
         if weight is not None and weight.is_cuda and all(t.is_cpu for t in tensors.values()):
-            # The copies are recorded, so the plan makes them inside the budget.
-            args, kwargs = pytree.tree_map_only(
-                (Tensor, PackedSequence),
-                lambda each: each.to(weight.device),
-                (args, kwargs),
-                is_leaf=lambda each: isinstance(each, PackedSequence),
-            )
-        result = function(*args, **kwargs)
+            args, kwargs = _moved((args, kwargs), weight.device)
+        if scope.device is None or state.depth > 1:
+            result = function(*args, **kwargs)
+        else:
+            gpu = next((each.device for each in tensors.values() if each.is_cuda), None)
+            result = _on_host(function, args, kwargs, gpu)
     return view if result is original else result
+
+
+def _moved(tree: Any, device: torch.device | str) -> Any:
+    return pytree.tree_map_only(
+        (Tensor, PackedSequence),
+        lambda each: each.to(device),
+        tree,
+        is_leaf=lambda each: isinstance(each, PackedSequence),
+    )
+
+
+def _on_host(function: Callable[..., Any], args: Any, kwargs: Any, gpu: torch.device | None) -> Any:
+    """A module that stays on the host is recorded there, whichever device runs the plan."""
+    args, kwargs = _moved((args, kwargs), "cpu")
+    with contextlib.ExitStack() as stack:
+        if torch.is_autocast_enabled("cuda"):
+            stack.enter_context(torch.autocast("cpu", torch.get_autocast_dtype("cuda")))
+        result = function(*args, **kwargs)
+    return _moved(result, gpu) if gpu else result
 
 
 def _seen_from(view: View, name: str, value: Any) -> Any:
@@ -229,11 +255,19 @@ def _run_without_tensors(view: View, function: Callable[..., Any], args: Any, kw
 @functools.cache
 def _on_original(name: str) -> Callable[..., Any]:
     def method(view: View, /, *args: Any, **kwargs: Any) -> Any:
-        original = view._koila[0]
+        original, scope = view._koila
+        if name == "_apply" and scope.device is not None:
+            args = functools.partial(_but_for_gpu, args[0]), *args[1:]
         result = getattr(original, name)(*args, **kwargs)
         return view if result is original else result
 
     return method
+
+
+def _but_for_gpu(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """A trainer moves its model to the GPU, where this one does not fit."""
+    trial = convert(torch.empty((0,) * max(tensor.dim(), 1), dtype=tensor.dtype, device="cpu"))
+    return tensor.to(trial.dtype) if trial.is_cuda else convert(tensor)
 
 
 def _plain(value: Any, scope: Scope) -> Any:

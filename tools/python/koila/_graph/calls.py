@@ -21,6 +21,9 @@ PLANNED_TYPES = (
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
+UNPACKING = tuple(
+    f"bitsandbytes::{name}" for name in ("dequantize_blockwise", "dequantize_4bit", "gemm_4bit")
+)
 PRODUCTS = ("mm", "conv", "attention", "rnn", "dist", "linear")
 
 _structures: dict[Hashable, int] = {}
@@ -47,9 +50,8 @@ class Call:
         self.single = self.failure is None and self.layout.is_leaf() and any(self.results)
         # Attention's state of a generator has a type that plans lack, and no plan reads it.
         foreign = any(each.dtype not in PLANNED_TYPES for each in types)
-        self.whole = not self.name.startswith("aten::") or (
-            foreign and "attention" not in self.name
-        )
+        known = self.name.startswith("aten::") or op._name in UNPACKING
+        self.whole = not known or (foreign and "attention" not in self.name)
         self.is_product = is_product(self.name)
         floating = all(each.dtype.is_floating_point for each in types)
         self.can_fail = self.whole or not (

@@ -62,6 +62,7 @@ class Recording:
     @functools.cached_property
     def device(self) -> torch.device:
         devices = {value.type.device for value in (*self.leaves, *self.roots)}
+        devices.update(root.scope.device for root in self.roots if root.scope and root.scope.device)
         return max(devices, key=lambda device: (device.type != "cpu", -(device.index or 0)))
 
     @functools.cached_property

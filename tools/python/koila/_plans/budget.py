@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,16 @@ from koila._graph.keys import plain_pytorch
 from koila._graph.values import Value
 
 OPTIMIZER_COPIES = {"none": 0, "sgd": 0, "momentum": 1, "adam": 2}
+HOST = "host"
+LEAST_SPILLED_BYTES = 16 << 10  # a smaller tensor is not worth a transfer
+
+
+class Spilling(NamedTuple):
+    """What a step keeps outside its budget."""
+
+    place: str = ""  # a folder, or HOST
+    weights: tuple[int, ...] = ()  # the positions of the leaves that lie there, if they are weights
+    gradients: bool = False
 
 
 class Budget:
@@ -71,7 +81,9 @@ class Budget:
         with self._lock:
             if device not in self._memories:
                 # They have left the free memory already, and the budget will count them.
-                weights = {w for scope in self._scopes for w in scope.module.parameters()}
+                # One that may spill on the CPU may as well be a mapping of a larger file.
+                scopes = [s for s in self._scopes if not s.spill or device.type != "cpu"]
+                weights = {w for scope in scopes for w in scope.module.parameters()}
                 resident = sum(weight.nbytes for weight in weights if weight.device == device)
                 self._memories[device] = _core.Memory(self.size, str(device), resident)
             return self._memories[device]
@@ -84,7 +96,7 @@ class Budget:
             for scope in self._scopes:
                 copies = scope.optimizer_copies()
                 for weight in scope.weights.values():
-                    if weight.device != device:
+                    if weight.device != device or (scope.spill and _core.is_mapped(weight)):
                         continue
                     tensors[weight.data_ptr()] = weight.nbytes
                     if weight.requires_grad:
@@ -92,7 +104,7 @@ class Budget:
                         if type(gradient := weight.grad) is Tensor and not gradient.is_sparse:
                             tensors[gradient.data_ptr()] = gradient.nbytes
             for tensor in self._kept_tensors() if kept else ():
-                if tensor.device == device:
+                if tensor.device == device and not _core.is_mapped(tensor):
                     tensors[tensor.data_ptr()] = tensor.nbytes
         return sum(state.values()) + sum(n for address, n in tensors.items() if address not in but)
 
@@ -124,9 +136,17 @@ class Scope:
         name: str,
         module: nn.Module,
         budget: Budget,
-        optimizer: str | None,
+        optimizer: str | int | None,
         batch_axes: Mapping[str, int | None],
+        spill: str = "",
+        device: torch.device | None = None,
     ) -> None:
+        """`optimizer` may be the number of its tensors for each weight. `device` is the GPU that
+        runs a module which stays on the host."""
+        self.spill, self.device = spill, device
+        self.shares: dict[int, Any] = {}  # of a sharded module, by their numbers in the exchange
+        self.dry_device = ""  # that a dry run plans for, though its tensors are on the CPU
+        self.is_placed = self.spills_gradients = False
         self.name, self.module, self.budget = name, module, budget
         self.optimizer, self.batch_axes = optimizer, batch_axes
         self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -139,12 +159,19 @@ class Scope:
         with budget._lock:
             budget._scopes.add(self)
 
-    def optimizer_copies(self) -> int:
+    def optimizer_copies(self, trains: bool = False) -> int:
+        if not (trains or self.trains):
+            return 0
+        if isinstance(self.optimizer, int):
+            return self.optimizer
         usual = "adam" if self.budget._is_relative else "none"
-        return OPTIMIZER_COPIES[self.optimizer or usual] if self.trains else 0
+        return OPTIMIZER_COPIES[self.optimizer or usual]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Scope, (self.name, self.module, self.budget, self.optimizer, self.batch_axes)
+        if self.shares:
+            raise Error("a sharded module cannot be copied or pickled. Save its state_dict()")
+        options = self.optimizer, self.batch_axes, self.spill, self.device
+        return Scope, (self.name, self.module, self.budget, *options)
 
 
 _shares: weakref.WeakValueDictionary[str, Budget] = weakref.WeakValueDictionary()

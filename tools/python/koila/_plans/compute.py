@@ -14,6 +14,7 @@ from koila._graph.recording import Recording
 from koila._graph.values import COSTLY, Item, Value
 from koila._plans.budget import Scope
 from koila._plans.cache import Account, run_planned, scopes_of
+from koila._plans.exchange import exchange
 from koila._plans.program import NotPlanned
 
 MAX_UNPLANNED_BYTES = 1 << 20  # of all the values of a question about masks or labels
@@ -93,7 +94,7 @@ def run_counted(
 def _run(recording: Recording, scopes: list[Scope], planned: bool) -> list[Tensor]:
     with scopes[0].budget._lock:
         account = Account(scopes, recording.leaves, recording.device)
-        if not planned and _is_small(recording):
+        if not planned and _is_small(recording) and not exchange.reads(recording.leaves):
             try:
                 return _replay(recording.nodes, recording.roots, {}, account)
             except BudgetError:

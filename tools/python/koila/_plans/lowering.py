@@ -124,7 +124,8 @@ class Lowering:
         name = (names.get(id(leaf.origin)) or leaf.name) if type(leaf) is Leaf else ""
         name = name or f"tensor{len(self._inputs)}"
         x, declared = self._input(name, leaf.type.dtype, self._shape_columns(leaf))
-        self._inputs.append(declared | {"weight": is_weight(leaf), "batch": batch_axis_of(leaf)})
+        weight = is_weight(leaf) or (type(leaf) is Leaf and id(leaf.origin) in names)
+        self._inputs.append(declared | {"weight": weight, "batch": batch_axis_of(leaf)})
         self._vars[leaf] = x
         for dim, position in enumerate(positions):
             if varies(self._column(position)):
@@ -148,6 +149,7 @@ class Lowering:
         p.source = f"/{module}/{name}#{p.slot}"
         p.dtype = next((each.dtype for each in call.results if each), None)
         p.rank = next((len(each.shape) for each in call.results if each), 0)
+        p.operands = [each.type for each in node.inputs]
         inferred: list[tuple[int, int]] = []
         arguments = self._arguments(node, call, iter(positions), inferred)
         results = self._results(name, call, arguments)

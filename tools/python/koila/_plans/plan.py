@@ -18,10 +18,12 @@ from koila import _core
 from koila._errors import BudgetError
 from koila._graph.keys import plain_pytorch
 from koila._graph.leaves import Leaf
-from koila._graph.recording import Recording
+from koila._graph.recording import Recording, is_weight
 from koila._plans import disk
-from koila._plans.budget import Scope
+from koila._plans.budget import LEAST_SPILLED_BYTES, Scope, Spilling
+from koila._plans.exchange import Pages, Visit, exchange
 from koila._plans.lowering import Lowering, Sample
+from koila._plans.packed import tensors_inside
 
 SECONDS_WORTH_SAVING = 2.0
 SECONDS_BEFORE_PROGRESS = 2.0
@@ -42,8 +44,19 @@ class Plan:
         scopes: Sequence[Scope],
         held_bytes: int,
         prepaid_bytes: int,
+        spilling: Spilling,
     ) -> None:
         names = {id(w): name for each in scopes for name, w in each.module.named_parameters()}
+        for name, weight in (pair for each in scopes for pair in each.module.named_parameters()):
+            for index, inner in enumerate(tensors_inside(weight)):
+                names.setdefault(id(inner), f"{name}.{index}")
+        self._spilling = spilling
+        large = [root.type.nbytes >= LEAST_SPILLED_BYTES for root in recording.roots]
+        gradients = [i for i in range(recording.gradients) if spilling.gradients and large[i]]
+        if exchange.reads(recording.leaves):
+            gradients = [i for i, root in enumerate(recording.roots) if root in exchange.gradients]
+        self._gradients = {i: recording.roots[i].type for i in gradients}
+        names |= {id(s.origin): s.name for each in scopes for s in each.shares.values()}
         lowering = Lowering(recording, samples, names)
         self.chunks = 0
         self._name = " and ".join(dict.fromkeys(scope.name for scope in scopes))
@@ -60,16 +73,21 @@ class Plan:
         memory = scopes[0].budget._memory(recording.device)
         text = lowering.text()
         del lowering
-        path = disk.path_for(
-            text, self._name, memory.bytes(), str(recording.device), held_bytes, prepaid_bytes
+        dry_device = scopes[0].dry_device if any(map(is_weight, recording.leaves)) else ""
+        spilled = (
+            spilling.place if dry_device or not scopes[0].dry_device else "",
+            spilling.weights,
+            gradients,
         )
-        if saved := disk.read(path):
+        given = text, self._name, held_bytes, prepaid_bytes, *spilled, dry_device
+        path = disk.path_for(*given, memory.bytes(), str(recording.device))
+        if not dry_device and (saved := disk.read(path)):
             self._runner = _core.Runner(memory, saved)
             return
         start = time.monotonic()
         with _progress(self._name), _in_python_words(), plain_pytorch(autograd=True):
-            self._runner = _core.Runner(memory, text, self._name, held_bytes, prepaid_bytes)
-        if time.monotonic() - start > SECONDS_WORTH_SAVING:
+            self._runner = _core.Runner(memory, *given)
+        if not dry_device and time.monotonic() - start > SECONDS_WORTH_SAVING:
             disk.write(path, self._runner.save())
             memory.trim()
 
@@ -119,13 +137,23 @@ class Plan:
         )
 
     def _run(
-        self, leaves: list[Tensor], numbers: Numbers, held_bytes: int, prepaid: list[int]
+        self,
+        leaves: list[Tensor],
+        numbers: Numbers,
+        held_bytes: int,
+        prepaid: list[int],
+        visit: Visit | None,
     ) -> list[Tensor]:
         with plain_pytorch(), _in_python_words():
             scalars = [torch.tensor(numbers[i], dtype=t, device="cpu") for i, t in self._scalars]
             counts = [torch.empty(0, numbers[i], dtype=torch.bool) for i in self._counts]
             inputs = [*leaves, *scalars, *counts]
-            outputs, self.chunks = self._runner.run(inputs, held_bytes, prepaid)
+            outputs, self.chunks = self._runner.run(inputs, held_bytes, prepaid, visit)
+            for index, kind in self._gradients.items():
+                if visit is None:
+                    outputs[index] = _core.narrowed(outputs[index], kind.dtype)
+                else:  # the exchange has taken it, and nothing reads this
+                    outputs[index] = Pages(kind.shape, kind.dtype).tensor
         return outputs
 
 
@@ -135,7 +163,7 @@ def _getter(positions: list[int]) -> Callable[[Numbers], Any]:
 
 def _advice(text: str) -> str:
     """The compiler's names koilac's flags."""
-    text = re.sub(r", or --spill DIR| or --spill \w+", "", text)
+    text = text.replace("Compile with --spill DIR", "Pass a folder as `spill`")
     return re.sub(r"--(budget|optimizer) (\w+)", r'\1="\2"', text)
 
 

@@ -43,6 +43,7 @@ class Program:
         self.source, self.slot = "", 0  # of the nodes that come next
         self.dtype: torch.dtype | None = None  # stands for the default type in them
         self.rank = 0  # of the first result of the call that they are for
+        self.operands: Sequence[Any] = ()  # the types of that call's tensors
         self.differentiates = False
         self.attentions: dict[Var | None, Any] = {}  # that are spelled out, by their softmax
         self._count = 0

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
+from koila._plans import packed
 from koila._plans.attention import batched_product
 from koila._plans.program import Arguments, NotPlanned, Program, Var
 
 Rule = Callable[[Program, Arguments], Any]
 
-RULES: dict[str, Rule] = {"bmm": batched_product}
+RULES: dict[str, Rule] = {"bmm": batched_product, **packed.RULES}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:

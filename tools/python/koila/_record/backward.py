@@ -8,6 +8,7 @@ from torch import Tensor
 
 from koila._graph.values import Value
 from koila._plans.compute import Withheld
+from koila._plans.exchange import exchange
 from koila._record import evaluate, lookahead
 from koila._record.cells import cell_of, current_task, living, unrun
 from koila._record.deferred import Deferred
@@ -47,6 +48,7 @@ def at_boundary(gradients: Sequence[Any]) -> Any:
 
 
 def _run(task: int, given: list[Tensor]) -> None:
+    given = [*given, *unrun(tensor for _, tensor in exchange.gradients.values())]
     held, saved = living()
     waiting = [tensor for tensor in unrun(saved) if cell_of(tensor).task == task]
     gradients = sorted([*waiting, *given], key=lambda tensor: cell_of(tensor).order)
@@ -62,6 +64,8 @@ def _end(task: int, log: Log) -> None:
     state.paused = None
     if torch._C._current_autograd_node() is not None:
         return  # it ran inside another pass, as a reentrant checkpoint's does
+    if exchange.gradients or exchange.portion is not None:
+        exchange.end_backward()
     lookahead.forget_step()
     for tensor in unrun(living()[0]):
         if cell_of(tensor).name:

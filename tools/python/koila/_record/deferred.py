@@ -10,6 +10,7 @@ from torch import Tensor
 import koila  # for the modules above this one, which work on deferred tensors
 from koila._graph.types import TensorType, type_of
 from koila._graph.values import Value
+from koila._plans.exchange import exchange
 from koila._record.cells import Cell, Real, cell_of
 from koila._record.state import state
 
@@ -49,6 +50,8 @@ class Deferred(Tensor):
         return koila._record.recorder.dispatch(op, types, args, kwargs or {}, False)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
+        if exchange.awaits_backward:
+            koila._record.global_loss.weigh(self)
         with koila._record.scopes.backward_pass():
             Tensor.backward(self, *args, **kwargs)  # type: ignore[no-untyped-call]
 

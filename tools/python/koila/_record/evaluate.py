@@ -113,7 +113,8 @@ def finish(gradients: Sequence[Tensor], held: Sequence[Tensor]) -> None:
     wanted = targets_of(tensor for tensor in others if cell_of(tensor).wanted)
     floating = [target for target in targets if target.value.type.dtype.is_floating_point]
     rest = [target for target in targets if not target.value.type.dtype.is_floating_point]
-    taken = sum(target.value.type.nbytes for target in (*targets, *wanted))
+    spills = bool(targets) and _scope_of(target.value for target in targets).spills_gradients
+    taken = sum(target.value.type.nbytes for target in (wanted if spills else (*targets, *wanted)))
     optional = _survivors([tensor for tensor in others if cell_of(tensor).wanted is None], taken)
     try:
         realise(
@@ -372,7 +373,8 @@ def _within(targets: list[Target], each: float, total: float, taken: int = 0) ->
         return []
     values = [target.value for target in targets]
     device = max((value.type.device for value in values), key=lambda d: d.type != "cpu")
-    room = _scope_of(values).budget._room(device) - taken
+    scope = _scope_of(values)
+    room = scope.budget._room(scope.device or device) - taken
     left, chosen = total * room, set()
     for value in sorted(values, key=lambda value: value.type.nbytes):
         if value.type.nbytes <= max(min(each * room, left), 64):

@@ -20,6 +20,7 @@ from koila._graph.values import TRAINING, Value
 from koila._plans.budget import Scope
 from koila._plans.cache import Account, family_of, is_tuned, plan_for, run, scopes_of
 from koila._plans.compute import check_leaves
+from koila._plans.exchange import exchange
 from koila._plans.program import NotPlanned
 from koila._record.operands import guard
 from koila._record.state import state
@@ -75,6 +76,8 @@ def read(values: Sequence[Value]) -> list[Tensor] | None:
     if not any(value.flags & TRAINING for value in values) or len(known.reads) > MAX_READS:
         return None
     recording = Recording(values, use_kept=False)
+    if exchange.reads(recording.leaves):  # gradients that other ranks have cannot be taken back
+        return None
     known.reads.append(recording)
     if len(known.reads) == 1:
         pattern = known.patterns.get(recording.key)

@@ -14,6 +14,7 @@ from torch.optim import optimizer
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 
 from koila._graph.calls import is_product
+from koila._graph.keys import plain_pytorch
 from koila._graph.recording import Recording
 from koila._graph.values import Value, next_order
 from koila._plans.budget import Scope
@@ -92,7 +93,7 @@ class Call:
                 self._start = begin_step(self._scope)
                 self._leaves = declare_arguments(self._scope, self._arguments)
             writes.intercept(False)
-            _pause_for_optimizers()
+            pause_for_optimizers()
             self._stack.enter_context(_uncompiled)
             self._stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             self._stack.enter_context(RecordingMode())  # type: ignore[no-untyped-call]
@@ -131,6 +132,10 @@ def backward_pass() -> Call:
 
 def begin_step(scope: Scope) -> int:
     """Returns the order that its values start from."""
+    if not torch._C._autograd._get_sequence_nr():
+        # Autograd runs the nodes numbered 0 last, and those must be the plain ones alone.
+        with plain_pytorch(autograd=True):
+            torch.zeros((), requires_grad=True).view(())
     start, earlier = next_order(), state.last_start
     if current_task() == -1:
         scope.log = state.log = state.own_log
@@ -179,7 +184,7 @@ def _guard_leaves() -> None:
 
 
 @functools.cache
-def _pause_for_optimizers() -> None:
+def pause_for_optimizers() -> None:
     """A method that takes an optimiser's step, as Lightning's may, does so in plain PyTorch."""
 
     def resumed(closure: Callable[[], Any]) -> Any:

@@ -1,0 +1,115 @@
+"""One rank of test_shards.py, which compares itself with one process on the global batch."""
+
+import copy
+import ctypes
+import gc
+import re
+from pathlib import Path
+
+import koila
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+WORDS, WIDTH, DEPTH = 301, 384, 12
+MIB = 1 << 20
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.head.weight = self.embed.weight
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(DEPTH))
+        self.scale, self.rare = nn.Parameter(torch.tensor(0.05)), nn.Parameter(torch.ones(1))
+
+    def forward(self, tokens, is_special):
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        logits = self.head(x) * self.scale
+        return logits * self.rare if is_special else logits
+
+
+def batch_of(rank):
+    """The ranks differ in their samples, lengths and scored tokens, and so in their plans."""
+    generator = torch.Generator().manual_seed(rank)
+    tokens = torch.randint(WORDS, (3 + rank, 40 + 150 * rank), generator=generator)
+    return tokens, tokens.roll(1, 1).masked_fill(tokens < 50 * rank, -100)
+
+
+def logits_and_labels(model, rank):
+    tokens, labels = batch_of(rank)
+    return model(tokens, rank == 1).flatten(0, 1), labels.flatten()
+
+
+def close(actual, wanted):
+    torch.testing.assert_close(actual, wanted, rtol=1e-3, atol=1e-5)
+
+
+def trains_as_one_process(rank, ranks):
+    torch.manual_seed(0)
+    plain = Tagger()
+    model = copy.deepcopy(plain)
+    optimizers = [torch.optim.AdamW(m.parameters(), 1e-3, eps=1e-4) for m in (plain, model)]
+    model = koila.fit(model, "6MiB", shard=True)
+    for step in range(3):
+        parts = zip(*(logits_and_labels(plain, each) for each in range(ranks)), strict=True)
+        functional.cross_entropy(*map(torch.cat, parts)).backward()
+        loss = functional.cross_entropy(*logits_and_labels(model, rank))
+        if step == 1 and rank == 0:  # a run that the other rank has no part in
+            assert loss.item() > 0
+        loss.backward()
+        close(loss.detach(), functional.cross_entropy(*logits_and_labels(plain, rank)).detach())
+        norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.5) for m in (plain, model)]
+        close(norms[1].full_tensor(), norms[0])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    close({k: v.full_tensor() for k, v in model.state_dict().items()}, dict(plain.state_dict()))
+    with torch.no_grad():
+        close(logits_and_labels(model, rank)[0], logits_and_labels(plain, rank)[0])
+
+
+def anonymous_bytes():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def holds_its_share(rank, ranks):
+    """64 MiB of weights, which are 256 with their gradients and AdamW's state."""
+    before = anonymous_bytes()
+    model = koila.fit(
+        nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(16))), "24MiB", shard=True
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.randn(8 + rank, 1024)).square().mean().backward()
+    optimizer.step()
+    model.budget.trim()
+    grown = (anonymous_bytes() - before) / MIB
+    print(f"rank {rank} of {ranks} holds {grown:.0f} MiB")
+    assert 256 / ranks - 32 < grown < 256 / ranks + 32
+
+
+def refuses_what_it_cannot_make_global(rank):
+    model = koila.fit(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), "4MiB", shard=True)
+    with pytest.raises(koila.Error, match="only this rank's samples"):
+        model(torch.randn(8, 4)).mean().backward()
+    y = model.eval()(torch.randn(8 + rank, 4))
+    with pytest.raises(koila.Error, match="each term"):
+        (y.mean() + y[:2].square().mean()).backward()
+    with pytest.raises(koila.Error, match=r"loss\.backward"):
+        torch.autograd.backward(y.mean())
+    assert model[0].weight.grad is None
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    trains_as_one_process(dist.get_rank(), dist.get_world_size())
+    holds_its_share(dist.get_rank(), dist.get_world_size())
+    refuses_what_it_cannot_make_global(dist.get_rank())
+    dist.destroy_process_group()

@@ -1,0 +1,204 @@
+"""Gathers a sharded weight while a plan reads it, and sums its gradient into the ranks' shares.
+
+Ranks may run different plans, since their batches differ. So they go in rounds: each says what it
+wants or has ready, and all serve all. One that has finished goes on serving until the rest have.
+"""
+
+import enum
+import mmap
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from koila._errors import Error
+from koila._graph.keys import plain_pytorch
+from koila._graph.leaves import Leaf
+from koila._graph.recording import Recording
+from koila._graph.values import Value
+
+
+class Progress(enum.IntEnum):
+    WORKING = 0
+    RUN_DONE = 1
+    WAITING = 2  # for all ranks, at the start or the end of a backward pass
+
+
+class Pages:
+    """A tensor that takes memory only between a write and `drop`. No budget counts it."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        count = torch.Size(shape).numel()
+        self._memory = mmap.mmap(-1, max(count, 1) * dtype.itemsize, mmap.MAP_PRIVATE)
+        self.tensor = torch.frombuffer(self._memory, dtype=dtype)[:count].view(tuple(shape))
+
+    def drop(self) -> None:
+        self._memory.madvise(mmap.MADV_DONTNEED)
+
+
+class Share:
+    """This rank's rows of one weight. Every rank has all of a weight with no dimensions."""
+
+    def __init__(self, name: str, parameter: Any) -> None:
+        self.name, self.parameter = name, parameter
+        self.whole = Pages(parameter.shape, parameter.dtype)
+        self.origin = nn.Parameter(self.whole.tensor, requires_grad=False)
+        self.is_gathered = False
+        self.sums: Tensor | None = None  # of this backward pass
+
+
+def rows_of(whole: Tensor, rank: int, ranks: int) -> Tensor:
+    """As DTensor divides them."""
+    if not whole.dim():
+        return whole
+    step = -(-len(whole) // ranks)
+    return whole[rank * step : (rank + 1) * step]
+
+
+class Exchange:
+    def __init__(self) -> None:
+        self.group: Any = None
+        self.shares: list[weakref.ref[Share]] = []  # in the same order on every rank
+        self.leaves: weakref.WeakKeyDictionary[Value, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self.gradients: dict[Value, tuple[int, Tensor]] = {}  # that this pass has recorded
+        self.portion: float | None = None  # of the global loss that this rank's is
+        self.awaits_backward = False
+
+    def leaf_for(self, number: int) -> Leaf:
+        """Only a plan may read it."""
+        share = self._share(number)
+        leaf = Leaf(share.origin, None)
+        self.leaves[leaf] = number, share.parameter._version
+        return leaf
+
+    def expire(self) -> None:
+        """The weights may change from here on."""
+        for leaf in self.leaves:
+            assert type(leaf) is Leaf
+            leaf.stale = True
+
+    def reads(self, leaves: Sequence[Value]) -> bool:
+        return bool(self.shares) and any(leaf in self.leaves for leaf in leaves)
+
+    def serve(self, until: Progress) -> None:
+        while self._round((), {}, until) < until:
+            pass
+
+    def end_backward(self) -> None:
+        self.gradients, self.portion, self.awaits_backward = {}, None, False
+        self.serve(Progress.WAITING)
+        self.expire()
+        for share in filter(None, (each() for each in self.shares)):
+            if (sums := share.sums) is not None:
+                share.sums, weight = None, share.parameter
+                gradient = type(weight).from_local(
+                    sums.to(weight.dtype),
+                    weight.device_mesh,
+                    weight.placements,
+                    shape=weight.shape,
+                    stride=weight.stride(),
+                )
+                weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+
+    def abandon(self) -> None:
+        """What a failed pass has summed is dropped."""
+        self.gradients, self.portion = {}, None
+        for share in filter(None, (each() for each in self.shares)):
+            share.sums = None
+
+    def _share(self, number: int) -> Share:
+        share = self.shares[number]()
+        if share is None:
+            raise Error("another rank uses a sharded model that this one has deleted")
+        return share
+
+    def _round(self, wanted: Collection[int], ready: Mapping[int, Tensor], own: Progress) -> int:
+        """Returns the least progress among the ranks."""
+        count = len(self.shares)
+        flags = bytearray(2 * count + 1)
+        for position in (*wanted, *(count + number for number in ready)):
+            flags[position] = 1
+        flags[-1] = max(Progress) - own
+        with plain_pytorch():
+            dist.all_reduce(
+                torch.frombuffer(flags, dtype=torch.uint8), dist.ReduceOp.MAX, self.group
+            )
+            for position in (i for i in range(2 * count) if flags[i]):
+                if position < count:
+                    self._gather(self._share(position), position in wanted)
+                else:
+                    self._reduce(self._share(position - count), ready.get(position - count))
+        return max(Progress) - flags[-1]
+
+    def _gather(self, share: Share, keeps: bool) -> None:
+        whole, ranks = share.whole.tensor, dist.get_world_size()
+        rows_of(whole, dist.get_rank(), ranks).copy_(share.parameter._local_tensor)
+        for rank in range(ranks if whole.dim() else 0):
+            if (rows := rows_of(whole, rank, ranks)).numel():
+                dist.broadcast(rows.view(-1).view(torch.uint8), rank, self.group)
+        share.is_gathered |= keeps
+        if not share.is_gathered:
+            share.whole.drop()
+
+    def _reduce(self, share: Share, given: Tensor | None) -> None:
+        dtype = torch.promote_types(share.origin.dtype, torch.float32)
+        whole = Pages(share.origin.shape, dtype).tensor if given is None else given
+        dist.all_reduce(whole, group=self.group)
+        rows = rows_of(whole, dist.get_rank(), dist.get_world_size())
+        if share.sums is None:
+            share.sums = Pages(rows.shape, dtype).tensor
+        share.sums.add_(rows)
+
+
+exchange = Exchange()
+
+
+class Visit:
+    """One run of a plan that reads shares. The runtime calls it between its outermost steps."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._leaves, self._roots = recording.leaves, recording.roots
+        self._held: set[int] = set()
+        self._given: set[int] = set()
+
+    def __call__(self, needed: Sequence[int], finished: Mapping[int, Tensor]) -> None:
+        """They are positions among the plan's inputs and outputs."""
+        numbers = set()
+        for leaf in (self._leaves[each] for each in needed):
+            if leaf in exchange.leaves:
+                number, version = exchange.leaves[leaf]
+                if (share := exchange._share(number)).parameter._version != version:
+                    raise Error(f"{share.name} has changed since the call that this result is of")
+                numbers.add(number)
+        self._keep(numbers)
+        if self._given.intersection(finished):
+            raise Error("memory ran out after a sharded step had given gradients to other ranks")
+        self._given.update(finished)
+
+        ready: dict[int, Tensor] = {}
+        for position, gradient in finished.items():
+            if exchange.portion is None:
+                raise Error("a sharded model needs loss.backward(), to weigh the ranks' losses")
+            number = exchange.gradients[self._roots[position]][0]
+            gradient.mul_(exchange.portion)
+            ready[number] = ready[number].add_(gradient) if number in ready else gradient
+        wanted, self._held = numbers - self._held, numbers
+        if wanted or ready:
+            exchange._round(wanted, ready, Progress.WORKING)
+
+    def __enter__(self) -> "Visit":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._keep(set())
+        if kind is None:
+            exchange.serve(Progress.RUN_DONE)
+
+    def _keep(self, numbers: set[int]) -> None:
+        for share in map(exchange._share, self._held - numbers):
+            share.is_gathered = False
+            share.whole.drop()
+        self._held &= numbers
