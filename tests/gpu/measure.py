@@ -10,6 +10,7 @@ import copy
 import faulthandler
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 
@@ -107,7 +108,7 @@ def time_peers(device, work):
 
 
 def exact_gradient(work):
-    model = copy.deepcopy(work.model).to(work.exact)
+    model = copy.deepcopy(work.model).to(work.batch[0].device, work.exact)
     batch = [x.to(work.exact) if x.is_floating_point() else x for x in work.batch]
     torch.set_float32_matmul_precision("highest")
     step(model, batch, work.samples)
@@ -144,7 +145,10 @@ def measure(name, tiny):
         limit = limit or leanest - MIB
         label = f"Koila in {limit // MIB} MiB"
         try:
-            fitted = koila.fit(work.model, budget=device.begin(limit))
+            spill = tempfile.gettempdir() if tiny else "host"
+            more = {"device": device.name, "spill": spill} if work.streams else {}
+            model = work.model.cpu() if work.streams else work.model
+            fitted = koila.fit(model, budget=device.begin(limit), **more)
             seconds, peak, gradient = timed(label, device, fitted, work.batch, whole)
         except Exception as error:
             traceback.print_exc(file=sys.stdout)
@@ -168,7 +172,7 @@ def measure(name, tiny):
     # Last, since the profiler takes memory and slows each later launch.
     for label, fitted, _ in runs:
         print_profile(label, device, fitted, work.batch, whole)
-    print_profile("PyTorch", device, work.model, work.batch, work.samples)
+    print_profile("PyTorch", device, work.model.to(device.name), work.batch, work.samples)
     return all(verdicts)
 
 

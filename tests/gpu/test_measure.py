@@ -18,7 +18,9 @@ def _keep_settings():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(("name", "targets"), [("llama", 1), ("padded", 1), ("resnet", 2)])
+@pytest.mark.parametrize(
+    ("name", "targets"), [("llama", 1), ("padded", 1), ("streamed", 1), ("resnet", 2)]
+)
 def test_a_workload_is_judged_and_profiled(name, targets, capsys):
     holds = measure.measure(name, tiny=True)
     report = capsys.readouterr().out

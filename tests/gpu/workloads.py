@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     targets: tuple[Target, ...]
     # Peers beside plain PyTorch: each is a context that gives a tuned copy of the model.
     peers: tuple[tuple[str, Callable], ...] = ()
+    streams: bool = False  # Koila's copy of the model stays on the host
 
 
 class LowRank(nn.Module):
@@ -103,6 +104,16 @@ def padded(tiny):
     return Workload(model, batch, len(lengths), torch.float32, targets, peers)
 
 
+def streamed(tiny):
+    """All weights train, and take more than the limit."""
+    model, words = llama_with_lora(tiny)
+    tokens = torch.randint(words, (4, 32) if tiny else (8, 2048))
+    targets = (Target(2 * MIB if tiny else 2 * GIB, 1.3),)
+    return Workload(
+        model.requires_grad_(), (tokens,), len(tokens), torch.float32, targets, (), True
+    )
+
+
 class Classifier(nn.Module):
     def __init__(self, net):
         super().__init__()
@@ -126,4 +137,4 @@ def resnet(tiny):
     return Workload(Classifier(net), batch, count, torch.float64, targets)
 
 
-WORKLOADS = {"llama": llama, "padded": padded, "resnet": resnet}
+WORKLOADS = {"llama": llama, "padded": padded, "streamed": streamed, "resnet": resnet}
