@@ -54,6 +54,29 @@ TEST_CASE("random graphs give the whole batch's result on ranks with any shares 
   }
 }
 
+TEST_CASE("each rank skips the rows that its share leaves out") {
+  // The logarithm of a skipped row is infinite, and its gradient must not reach the bias.
+  const Graph graph = parse_graph(R"(dim N = 7
+    %x = input "x" : f64[N, 5, 256] batch_axis 0
+    %counts = input "counts" : bool[N, 4, 1] batch_axis 0
+    %w = parameter "w" : f64[256, 256]
+    %b = parameter "b" : f64[256]
+    %rows = aten::reshape(%x) {shape=[5*N, 256]}
+    %h = aten::matmul(%rows, %w, %b)
+    %square = aten::mul(%h, %h)
+    %log = aten::log(%square)
+    %apart = aten::reshape(%log) {shape=[N, 5, 256]}
+    %later = aten::narrow(%apart) {dim=1, start=1, length=4}
+    %zero = aten::full() {dtype=f64, shape=[], value=0.0}
+    %y = aten::where(%counts, %later, %zero)
+    %s = aten::sum(%y) {dims=[0, 1, 2]}
+    %loss = aten::reshape(%s) {shape=[]}
+    output "loss" = %loss)");
+  const Problem problem(graph);
+  REQUIRE(to_text(make_step(graph, problem.options)).find("masked_matmul") != std::string::npos);
+  check_shared(Job(3), problem, {4, 0, 3}, 1e-6);
+}
+
 TEST_CASE("a batch that is joined or cut is shared out again") {
   const Job job(3);
   const Graph graph = parse_graph(R"(dim N = 7
