@@ -142,20 +142,19 @@ void masked(const Tensor& out, const Tensor& a, const Tensor& b, const MaybeTens
   const Array given = on(mask);
   require(given.dtype == DType::boolean && given.sizes.size() == 1 && is_contiguous(given),
           "a masked product needs a contiguous vector of booleans, not ", given);
-  if (!repeats || address != given.data || live.size() != mask.numel()) {
+  if (!repeats || address != given.data || live.size != mask.numel()) {
     const Tensor on_host = mask.cpu();
     live = LiveRows(std::span(static_cast<const std::uint8_t*>(on_host.const_data_ptr()),
                               static_cast<std::size_t>(mask.numel())));
     address = given.data;
   }
-  std::vector<std::int64_t> rows;
-  MaybeTensor positions;
-  if (live.is_scattered()) {
-    rows = live.positions();
-    positions = at::from_blob(rows.data(), {std::ssize(rows), 1}, at::kLong).to(out.device());
-  }
-  masked_matmul(on.backend(), on(out), on(a), on(b), on(bias), live, on(positions), summed,
-                accumulate);
+  Tensor positions;
+  masked_matmul(
+      on.backend(), {on(out), on(a), on(b), on(bias), given, summed, accumulate, out.is_cuda()},
+      live, [&](std::vector<std::int64_t>& rows) {
+        positions = at::from_blob(rows.data(), {std::ssize(rows), 1}, at::kLong).to(out.device());
+        return on(positions);
+      });
 }
 
 void conv(const Tensor& out, const Tensor& x, const Tensor& weight, const MaybeTensor& bias,

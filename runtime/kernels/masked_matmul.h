@@ -3,6 +3,7 @@
 // Matrix products that leave out the rows of a mask, whatever those hold.
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <vector>
@@ -12,8 +13,7 @@
 namespace koila {
 
 /// The rows that take part, as runs.
-class LiveRows {
- public:
+struct LiveRows {
   struct Span {
     std::int64_t first = 0;
     std::int64_t count = 0;
@@ -23,23 +23,37 @@ class LiveRows {
   /// The mask is on the host.
   explicit LiveRows(std::span<const std::uint8_t> mask);
 
-  [[nodiscard]] std::int64_t size() const { return size_; }
-  [[nodiscard]] const std::vector<Span>& runs() const { return runs_; }
-  /// True if gathering them costs less than a product for each run.
-  [[nodiscard]] bool is_scattered() const;
-  [[nodiscard]] std::vector<std::int64_t> positions() const;
-
- private:
-  std::int64_t size_ = 0;
-  std::int64_t count_ = 0;
-  std::vector<Span> runs_;
+  std::int64_t size = 0;
+  std::int64_t count = 0;
+  std::vector<Span> runs;
 };
 
 /// out = [out +] a b [+ bias], for matrices. The mask runs along the rows of `a` and of the
-/// product, whose other rows are zeros. With `summed` it runs along the sum, as the rows of `b` do.
-/// If the rows are scattered, `positions` must be theirs, as i64[count, 1] on the device.
-void masked_matmul(const Backend& backend, const Array& out, const Array& a, const Array& b,
-                   const std::optional<Array>& bias, const LiveRows& live,
-                   const std::optional<Array>& positions, bool summed, bool accumulate);
+/// product, whose other rows are zeros. If `summed`, it runs along the sum, as the rows of `b` do.
+struct MaskedProduct {
+  Array out;
+  Array a;
+  Array b;
+  std::optional<Array> bias;
+  Array mask;
+  bool summed = false;
+  bool accumulate = false;
+  bool on_gpu = false;
+};
+
+enum class MaskedForm : std::uint8_t {
+  runs,      // a product for each
+  gathered,  // the live rows are copied side by side first
+  whole,     // one product of all the rows, of which the others are then cleared
+};
+
+/// The form that is estimated to be fastest.
+MaskedForm form_of(const MaskedProduct& product, const LiveRows& live);
+
+/// Gives the device these numbers, as i64[count, 1], until the product is done.
+using Upload = std::function<Array(std::vector<std::int64_t>&)>;
+
+void masked_matmul(const Backend& backend, const MaskedProduct& product, const LiveRows& live,
+                   const Upload& upload);
 
 }  // namespace koila

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "runtime/cost/masked_scratch.h"
+#include "runtime/kernels/masked_matmul.h"
 #include "runtime/kernels/tensor_types.h"
 #include "tests/runtime/kernels/harness.h"
 
@@ -110,6 +111,23 @@ TEST_CASE("a low-rank adapter's products agree with ATen's, on any number of thr
       CHECK(close(out, expected));
     }
   }
+}
+
+TEST_CASE("a masked product takes the form that suits its mask") {
+  // Of every `period` rows among 4096, the first `length` are live.
+  const auto form = [](int period, int length, std::int64_t columns, bool on_gpu) {
+    std::vector<std::uint8_t> mask(4096);
+    for (int row = 0; row < 4096; ++row) mask[row] = row % period < length ? 1 : 0;
+    return form_of(
+        {.a = {.sizes = {4096, 4096}}, .b = {.sizes = {4096, columns}}, .on_gpu = on_gpu},
+        LiveRows(mask));
+  };
+  for (const bool on_gpu : {false, true}) {
+    CHECK(form(2048, 1000, 4096, on_gpu) == MaskedForm::runs);
+    CHECK(form(8, 1, 4096, on_gpu) == MaskedForm::gathered);
+    CHECK(form(64, 63, 4096, on_gpu) == MaskedForm::whole);
+  }
+  CHECK(form(2048, 1000, 16, true) == MaskedForm::whole);  // launches cost more than it does
 }
 
 TEST_CASE("matmul refuses operands that do not fit") {
