@@ -113,7 +113,7 @@ LiveRows::LiveRows(std::span<const std::uint8_t> mask) : size(std::ssize(mask)) 
   }
 }
 
-MaskedForm form_of(const MaskedProduct& product, const LiveRows& live) {
+MaskedForm masked_form(const MaskedProduct& product, const LiveRows& live) {
   if (live.runs.size() <= 1) return MaskedForm::runs;
   const auto real = [](auto number) { return static_cast<double>(number); };
   const auto [launch, copy, rows] = product.on_gpu ? kGpuOverheads : kCpuOverheads;
@@ -145,7 +145,7 @@ void masked_matmul(const Backend& backend, const MaskedProduct& product, const L
               a.sizes[product.summed ? 1 : 0] == live.size && !(product.summed && product.bias),
           "a masked product of ", live.size, " rows cannot multiply ", a, " by ", b, " into ",
           product.out);
-  switch (form_of(product, live)) {
+  switch (masked_form(product, live)) {
     case MaskedForm::runs:
       return (product.summed ? sum_runs : multiply_runs)(backend, product, live);
     case MaskedForm::gathered:

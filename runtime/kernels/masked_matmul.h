@@ -48,7 +48,7 @@ enum class MaskedForm : std::uint8_t {
 };
 
 /// The form that is estimated to be fastest.
-MaskedForm form_of(const MaskedProduct& product, const LiveRows& live);
+MaskedForm masked_form(const MaskedProduct& product, const LiveRows& live);
 
 /// Gives the device these numbers, as i64[count, 1], until the product is done.
 using Upload = std::function<Array(std::vector<std::int64_t>&)>;

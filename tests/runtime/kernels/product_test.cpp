@@ -118,7 +118,7 @@ TEST_CASE("a masked product takes the form that suits its mask") {
   const auto form = [](int period, int length, std::int64_t columns, bool on_gpu) {
     std::vector<std::uint8_t> mask(4096);
     for (int row = 0; row < 4096; ++row) mask[row] = row % period < length ? 1 : 0;
-    return form_of(
+    return masked_form(
         {.a = {.sizes = {4096, 4096}}, .b = {.sizes = {4096, columns}}, .on_gpu = on_gpu},
         LiveRows(mask));
   };

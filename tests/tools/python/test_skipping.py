@@ -5,6 +5,7 @@ To show that a row is skipped, Koila is given NaN in it, and PyTorch an ordinary
 
 import copy
 import os
+import random
 
 import koila
 import pytest
@@ -16,6 +17,7 @@ from torch import nn
 
 DEVICE = os.environ.get("KOILA_TEST_DEVICE", "cpu")
 HEADS, WIDTH, LENGTH, CLASSES = 2, 128, 40, 24
+RANDOM_WIDTH = 256  # one such layer is worth a mask
 
 
 def columns(real):
@@ -43,23 +45,23 @@ def packed(q, k, v, real):
     return F.scaled_dot_product_attention(q, k, v, (document == document.mT) & (column <= row))
 
 
-def lowest(real, like):
-    return torch.where(real, 0.0, torch.finfo(like.dtype).min)
+def lowest(real):
+    return torch.where(real, 0.0, torch.finfo(torch.float32).min)
 
 
 def lowest_added(q, k, v, real):
-    return (q @ k.transpose(2, 3) / 7 + lowest(real, q)).softmax(-1) @ v
+    return (q @ k.transpose(2, 3) / 7 + lowest(real)).softmax(-1) @ v
 
 
 def unfused(q, k, v, real):
     """As with dropout, something lies between the softmax and the values."""
-    return (q @ k.mT / 7 + lowest(real, q)).softmax(-1).sin() @ v
+    return (q @ k.mT / 7 + lowest(real)).softmax(-1).sin() @ v
 
 
 def masked_twice(q, k, v, real):
     """A query that is padding sees the keys that only one of the masks hides."""
     row, column = columns(real)
-    return (q @ k.mT / 7 + lowest(column <= row, q) + lowest(real, q)).softmax(-1).sin() @ v
+    return (q @ k.mT / 7 + lowest(column <= row) + lowest(real)).softmax(-1).sin() @ v
 
 
 def ignored(head, x, real, labels):
@@ -230,3 +232,62 @@ def test_from_onnx(shell, attend, loss):
     wanted = {"loss": step(model, *batch)}
     wanted |= {f"grad/{name}": weight.grad for name, weight in model.named_parameters()}
     close(load_file(shell / "out.safetensors"), wanted)
+
+
+def attended(x, seen, **options):
+    return F.scaled_dot_product_attention(*[x[:, None]] * 3, seen, scale=0.01, **options)[:, 0]
+
+
+# Each takes rows and a mask of them. The first few are not finite for a row of zeros.
+MOVES = [
+    lambda x, m: x / x.square().sum(-1, keepdim=True).sqrt(),
+    lambda x, m: x.square().mean(-1, keepdim=True).log() + x,
+    lambda x, m: x / x.abs().amax(-1, keepdim=True),
+    lambda x, m: x * m[..., None] + 1,
+    lambda x, m: torch.where(m[..., None], x, x.cos()),
+    lambda x, m: x.masked_fill(m[..., None], 0.5),
+    lambda x, m: torch.cat([x[:, 1:], x[:, :1]], 1),
+    lambda x, m: F.pad(x[:, :-2], (0, 0, 2, 0), value=1.0),
+    lambda x, m: x + x[:, 2:3],
+    lambda x, m: x + (x * m[..., None]).sum(1, keepdim=True) / 6,
+    lambda x, m: x + x.mean(0),
+    lambda x, m: x.cumsum(1) / 3,
+    lambda x, m: x.flip(1),
+    lambda x, m: x.transpose(0, 1).reshape(x.shape),
+    lambda x, m: x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2),
+    lambda x, m: F.avg_pool1d(x.mT, 3, 1, 1).mT,
+    lambda x, m: F.layer_norm(x, x.shape[-1:]),
+    lambda x, m: x + attended(x, m[:, None, None]),
+    lambda x, m: x + attended(x, None, is_causal=True),
+    lambda x, m: x + (x @ x.mT / 99 + lowest(m[:, None]).to(x.dtype)).softmax(-1).sin() @ x,
+]
+ENDS = [
+    lambda x, m: (x.sin().sum(-1) * m).sum(),
+    lambda x, m: x.sin().sum(-1).where(m, 0).sum(),
+    lambda x, m: x[:, 1:].sin().sum(-1).masked_fill(m[:, :-1], 0).sum(),
+    lambda x, m: x[:, -1].sin().sum(),
+    lambda x, m: ((x.argmax(-1) < 9) * m).sum() + (x.sin() * ~m[..., None]).sum(),
+]
+
+
+class Random(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        dice = random.Random(seed)
+        self.layers = nn.ModuleList(nn.Linear(RANDOM_WIDTH, RANDOM_WIDTH) for _ in range(5))
+        self.moves = [(dice.choice(MOVES), dice.randrange(2)) for _ in range(10)]
+        self.end = dice.choice(ENDS)
+
+    def forward(self, x, *masks):
+        for i, (move, which) in enumerate(self.moves):
+            x = move(x if i % 2 else self.layers[i // 2](x), masks[which])
+        return self.end(x, masks[0])
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KOILA_GRAPHS", "12"))))
+def test_random_models(seed):
+    torch.manual_seed(seed)
+    plain = Random(seed).to(DEVICE, torch.float64)
+    x = torch.randn(4, 6, RANDOM_WIDTH, dtype=torch.float64, device=DEVICE)
+    batch = x, *(torch.rand(4, 6, device=DEVICE) < 0.6 for _ in range(2))
+    agree(koila.fit(copy.deepcopy(plain), "1GiB"), plain, batch, poison=lambda *batch: batch)
