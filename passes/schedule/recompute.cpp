@@ -222,10 +222,6 @@ class PeakLowerer {
     std::size_t made = 0;  // the region from which it was held
   };
 
-  [[nodiscard]] std::size_t made(ValueId value) const {
-    return residency_.source(value, peak_, true).first;
-  }
-
   std::optional<Drop> weigh(ValueId value) {
     auto drop = planner_.best(value, peak_);
     known_[index(value)].gain = drop ? drop->gain() : 0;
@@ -237,7 +233,8 @@ class PeakLowerer {
   void refresh(std::span<const ValueId> values, std::size_t effort) {
     for (const ValueId value : values) {
       Known& known = known_[index(value)];
-      if (std::exchange(known.made, made(value)) != known.made || known.round == 0) weigh(value);
+      const std::size_t made = residency_.source(value, peak_, true).first;
+      if (std::exchange(known.made, made) != made || known.round == 0) weigh(value);
     }
     const std::size_t start = planner_.effort();
     for (std::size_t i = 0; i < values.size() && planner_.effort() - start < effort; ++i) {

@@ -16,7 +16,7 @@ namespace koila {
 namespace {
 
 /// Raise it when the kernels' speed, or what a rate means, changes.
-constexpr int kRatesVersion = 1;
+constexpr int kRatesVersion = 2;
 
 /// Machines may share a home folder, and containers a host's name.
 std::filesystem::path rates_file(const Machine& machine) {

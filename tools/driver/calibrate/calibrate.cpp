@@ -41,14 +41,15 @@ class Calibration {
   [[nodiscard]] bool was_busy() const { return busy_; }
 
   CostModel run() {
-    rates_.call_seconds = seconds_of_map({Opcode::neg}, 1, 200);
-    const std::int64_t near = scale_ << 17U;
-    const std::int64_t far = std::int64_t{1} << 23U;
-    rates_.cache_bytes_per_second = rate(8 * near, seconds_of_map({Opcode::neg}, near, 10), 0);
-    rates_.memory_bytes_per_second = rate(8 * far, seconds_of_map({Opcode::neg}, far, 1), 0);
     // A plan counts 4 flops for a simple instruction, and 30 for a transcendental one.
     const std::vector chain{Opcode::mul, Opcode::add, Opcode::sub, Opcode::mul, Opcode::add,
                             Opcode::exp, Opcode::mul, Opcode::add, Opcode::sub};
+    // The least call that wakes every thread.
+    rates_.call_seconds = seconds_of_map(chain, scale_ << 13U, 100);
+    const auto near = static_cast<std::int64_t>(std::min(rates_.cache_bytes, 16e6)) / 8;
+    const std::int64_t far = std::int64_t{1} << 23U;
+    rates_.cache_bytes_per_second = rate(8 * near, seconds_of_map({Opcode::neg}, near, 10), 0);
+    rates_.memory_bytes_per_second = rate(8 * far, seconds_of_map({Opcode::neg}, far, 1), 0);
     rates_.map_flops_per_second = rate(62 * near, seconds_of_map(chain, near, 4), 8 * near);
     for (const DType dtype : {DType::f32, DType::f64, DType::f16, DType::bf16})
       rates_.product_flops_per_second.at(static_cast<std::size_t>(dtype)) = product_rate(dtype);
@@ -121,8 +122,8 @@ class Calibration {
   }
 
   double convolution_rate() {
-    constexpr std::int64_t kChannels = 64;
-    const at::Tensor x = ones({scale_, 56, 56, kChannels}).permute({0, 3, 1, 2});
+    constexpr std::int64_t kChannels = 32;
+    const at::Tensor x = ones({scale_, 112, 112, kChannels}).permute({0, 3, 1, 2});
     const at::Tensor out = ones({kChannels, kChannels, 3, 3});
     const Numbers one{1, 1};
     const double seconds =
