@@ -88,7 +88,7 @@ class GemmBlocks {
   static constexpr int kPanel = Width * Across;
   static constexpr int kLine = 16;
   /// With at most so many rows or columns, each element is used too few times to repay packing.
-  static constexpr std::int64_t kThin = 32;
+  static constexpr std::int64_t kThin = 16;
   /// The rows that a processor can fetch ahead side by side.
   static constexpr std::int64_t kStreams = 32;
   /// Before each so many steps of a sum, so many lines are asked for.
