@@ -94,7 +94,7 @@ class Finetuning(Workload):
                 cut.split(256), labels[1:length][keep].split(256), strict=True
             ):
                 loss = functional.cross_entropy(self.net.lm_head(rows), targets, reduction="sum")
-                (loss / scored).backward()
+                torch.autograd.backward(loss / scored)
             hidden.backward(cut.grad)
 
 

@@ -19,6 +19,8 @@ namespace koila {
 namespace {
 
 constexpr double kSecondsWorthMeasuring = 0.5;
+/// A network has strided, pointwise and narrow convolutions, which are slower than the one timed.
+constexpr double kConvolutionEfficiency = 0.8;
 constexpr std::size_t kTrials = 5;
 constexpr std::size_t kMostTrials = 12;
 /// In seconds. A kernel that is so slow here is not tried again.
@@ -53,7 +55,7 @@ class Calibration {
     rates_.map_flops_per_second = rate(62 * near, seconds_of_map(chain, near, 4), 8 * near);
     for (const DType dtype : {DType::f32, DType::f64, DType::f16, DType::bf16})
       rates_.product_flops_per_second.at(static_cast<std::size_t>(dtype)) = product_rate(dtype);
-    rates_.convolution_flops_per_second = convolution_rate();
+    rates_.convolution_flops_per_second = kConvolutionEfficiency * convolution_rate();
     rates_.measured = true;
     return rates_;
   }
