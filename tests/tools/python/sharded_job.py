@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 WORDS, WIDTH, DEPTH = 301, 384, 12
 MIB = 1 << 20
@@ -94,6 +95,31 @@ def holds_its_share(rank, ranks):
     assert 256 / ranks - 32 < grown < 256 / ranks + 32
 
 
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return checkpoint(lambda x: nn.Linear.forward(self, x).tanh(), x, use_reentrant=False)
+
+
+def no_gradient_is_lost(rank, ranks):
+    """The first two backward passes read no weight. In the last, one rank scores nothing."""
+    x = torch.randn(ranks, 6, 8, generator=torch.Generator().manual_seed(0))
+    scored = torch.arange(ranks)[:, None, None].expand_as(x).float()
+    for kind, loss_of in (
+        (nn.Linear, lambda y, _: y.square().mean()),
+        (nn.Linear, lambda y, _: torch.fft.rfft(y).abs().mean()),
+        (Checkpointed, lambda y, _: y.square().mean()),
+        (nn.Linear, lambda y, mask: (y * mask).sum() / mask.sum()),
+    ):
+        torch.manual_seed(0)
+        model = koila.fit(copy.deepcopy(plain := kind(8, 8)), "8MiB", shard=True)
+        loss_of(plain(x), scored).backward()
+        loss = loss_of(y := model(x[rank]), scored[rank])
+        loss.item()
+        loss.backward()
+        close(model.weight.grad.full_tensor(), plain.weight.grad)
+        del y
+
+
 def refuses_what_it_cannot_make_global(rank):
     model = koila.fit(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), "4MiB", shard=True)
     with pytest.raises(koila.Error, match="only this rank's samples"):
@@ -103,6 +129,11 @@ def refuses_what_it_cannot_make_global(rank):
         (y.mean() + y[:2].square().mean()).backward()
     with pytest.raises(koila.Error, match=r"loss\.backward"):
         torch.autograd.backward(y.mean())
+    loss = model(torch.randn(8, 4)).mean()
+    if rank == 0:
+        loss.detach().numpy()
+    with pytest.raises(koila.Error, match="before its memory is used"):
+        loss.backward()
     assert model[0].weight.grad is None
 
 
@@ -111,5 +142,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     trains_as_one_process(dist.get_rank(), dist.get_world_size())
     holds_its_share(dist.get_rank(), dist.get_world_size())
+    no_gradient_is_lost(dist.get_rank(), dist.get_world_size())
     refuses_what_it_cannot_make_global(dist.get_rank())
     dist.destroy_process_group()

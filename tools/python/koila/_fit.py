@@ -158,7 +158,7 @@ def fit(
     if shard:
         scope.device = gpu or next((w.device for w in module.parameters() if w.is_cuda), None)
         scope.spill = place or (HOST if scope.device else tempfile.gettempdir())
-        _shards.shard(scope)
+        _shards.shard(scope, optimizer)
     elif place or gpu:
         place_weights(scope, gpu)
     return _fitted(scope, Results(loss, None if outputs is None else tuple(outputs)))

@@ -21,7 +21,7 @@ from koila._record.recorder import record
 from koila._record.state import state
 
 
-def shard(scope: Scope) -> None:
+def shard(scope: Scope, optimizer: object) -> None:
     """Each parameter becomes a DTensor on the host, as FSDP's are."""
     if not (dist.is_available() and dist.is_initialized()):
         raise Error("shard=True needs torch.distributed.init_process_group() first")
@@ -41,6 +41,9 @@ def shard(scope: Scope) -> None:
                 module._parameters[name] = each._koila_share().parameter  # type: ignore[union-attr]
     scope.module.cpu()
     scope.spills_gradients = True
+    exchange.scopes.add(scope)
+    if isinstance(optimizer, torch.optim.Optimizer):
+        _before_step(optimizer)
 
 
 def _share_of(weight: nn.Parameter) -> nn.Parameter:

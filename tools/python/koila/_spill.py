@@ -99,7 +99,7 @@ def place_weights(scope: Scope, gpu: torch.device | None = None) -> None:
             return
         limit = scope.budget._memory(gpu or torch.device("cpu")).bytes()
         leaving = outgoing(scope, limit, gpu is not None)
-    if gpu is not None and not leaving and not weights[0].is_cuda:
+    if gpu is not None and not leaving and not any(each.is_cuda for each in weights):
         scope.module.to(gpu)
     if gpu is not None and leaving and scope.device is None:
         scope.module.cpu()

@@ -177,16 +177,14 @@ def run(
         names = [*names, *(f"args.{i}" for i in range(len(names), len(args)))]
         tensors = named_tensors(dict(zip(names, args, strict=False)) | kwargs, "")
         # A trainer may have replaced the weights, or moved them to a GPU, since the last call.
-        is_due = scope.spill or (torch.is_grad_enabled() and not scope.is_placed)
-        if is_due and not scope.dry_device and not scope.shares:
+        if scope.spill and not scope.dry_device and not scope.shares:
             place_weights(scope)
-            scope.is_placed = True
     with Call(scope, tensors), whole_weights(scope):
         # The copies are recorded, so the plan makes them inside the budget, if at all.
         weight = next(original.parameters(), None) if tensors else None
         if weight is not None and weight.is_cuda and all(t.is_cpu for t in tensors.values()):
             args, kwargs = _moved((args, kwargs), weight.device)
-        if scope.device is None or state.depth > 1:
+        if scope.device is None:
             result = function(*args, **kwargs)
         else:
             gpu = next((each.device for each in tensors.values() if each.is_cuda), None)

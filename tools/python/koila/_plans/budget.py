@@ -146,7 +146,7 @@ class Scope:
         self.spill, self.device = spill, device
         self.shares: dict[int, Any] = {}  # of a sharded module, by their numbers in the exchange
         self.dry_device = ""  # that a dry run plans for, though its tensors are on the CPU
-        self.is_placed = self.spills_gradients = False
+        self.spills_gradients = False
         self.name, self.module, self.budget = name, module, budget
         self.optimizer, self.batch_axes = optimizer, batch_axes
         self.weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

@@ -110,6 +110,7 @@ def plan_for(recording: Recording, account: Account) -> Plan:
     for plan in family.plans:
         if (
             is_tuned(plan, account)
+            and plan._exchanged == exchange.takes(recording)
             and plan._serves(recording)
             and not _outgrows(recording, plan, account)
         ):
@@ -137,7 +138,7 @@ def run_planned(recording: Recording, account: Account) -> list[Tensor]:
     plan = plan_for(recording, account)
 
     def attempt() -> list[Tensor]:
-        if not exchange.reads(recording.leaves):
+        if not exchange.joins(recording):
             return run(plan, tensors, recording.numbers, account)
         _refuse_batch_statistics(recording)
         with Visit(recording) as visit:

@@ -94,7 +94,7 @@ def run_counted(
 def _run(recording: Recording, scopes: list[Scope], planned: bool) -> list[Tensor]:
     with scopes[0].budget._lock:
         account = Account(scopes, recording.leaves, recording.device)
-        if not planned and _is_small(recording) and not exchange.reads(recording.leaves):
+        if not planned and _is_small(recording) and not exchange.joins(recording):
             try:
                 return _replay(recording.nodes, recording.roots, {}, account)
             except BudgetError:

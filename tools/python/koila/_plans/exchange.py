@@ -64,6 +64,9 @@ class Exchange:
         self.shares: list[weakref.ref[Share]] = []  # in the same order on every rank
         self.leaves: weakref.WeakKeyDictionary[Value, tuple[int, int]] = weakref.WeakKeyDictionary()
         self.gradients: dict[Value, tuple[int, Tensor]] = {}  # that this pass has recorded
+        self.given: set[Value] = set()  # those of them that have gone to the other ranks
+        self.scopes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.hides_loss = False  # it has its elements, and no longer shows what it is a mean of
         self.portion: float | None = None  # of the global loss that this rank's is
         self.awaits_backward = False
 
@@ -83,12 +86,24 @@ class Exchange:
     def reads(self, leaves: Sequence[Value]) -> bool:
         return bool(self.shares) and any(leaf in self.leaves for leaf in leaves)
 
+    def takes(self, recording: Recording) -> list[int]:
+        """The positions of the roots that are shares' gradients."""
+        roots = recording.roots if self.gradients else ()
+        return [position for position, root in enumerate(roots) if root in self.gradients]
+
+    def joins(self, recording: Recording) -> bool:
+        return self.reads(recording.leaves) or bool(self.takes(recording))
+
     def serve(self, until: Progress) -> None:
         while self._round((), {}, until) < until:
             pass
 
     def end_backward(self) -> None:
-        self.gradients, self.portion, self.awaits_backward = {}, None, False
+        if lost := self.gradients.keys() - self.given:
+            name = self._share(self.gradients[lost.pop()][0]).name
+            self.abandon()
+            raise Error(f"the gradient of {name} was read before the ranks had summed it")
+        self.gradients, self.given, self.portion, self.awaits_backward = {}, set(), None, False
         self.serve(Progress.WAITING)
         self.expire()
         for share in filter(None, (each() for each in self.shares)):
@@ -105,7 +120,7 @@ class Exchange:
 
     def abandon(self) -> None:
         """What a failed pass has summed is dropped."""
-        self.gradients, self.portion = {}, None
+        self.gradients, self.given, self.portion = {}, set(), None
         for share in filter(None, (each() for each in self.shares)):
             share.sums = None
 
@@ -162,7 +177,6 @@ class Visit:
     def __init__(self, recording: Recording) -> None:
         self._leaves, self._roots = recording.leaves, recording.roots
         self._held: set[int] = set()
-        self._given: set[int] = set()
 
     def __call__(self, needed: Sequence[int], finished: Mapping[int, Tensor]) -> None:
         """They are positions among the plan's inputs and outputs."""
@@ -174,16 +188,17 @@ class Visit:
                     raise Error(f"{share.name} has changed since the call that this result is of")
                 numbers.add(number)
         self._keep(numbers)
-        if self._given.intersection(finished):
-            raise Error("memory ran out after a sharded step had given gradients to other ranks")
-        self._given.update(finished)
+        if finished and exchange.portion is None:
+            raise Error("a sharded model needs loss.backward(), to weigh the ranks' losses")
+        if exchange.given.intersection(self._roots[each] for each in finished):
+            raise Error("a sharded step failed after it had given gradients to other ranks")
+        exchange.given.update(self._roots[each] for each in finished)
 
         ready: dict[int, Tensor] = {}
         for position, gradient in finished.items():
-            if exchange.portion is None:
-                raise Error("a sharded model needs loss.backward(), to weigh the ranks' losses")
             number = exchange.gradients[self._roots[position]][0]
-            gradient.mul_(exchange.portion)
+            # A mean over nothing is NaN, and has no part in the global one.
+            gradient.mul_(exchange.portion) if exchange.portion else gradient.zero_()
             ready[number] = ready[number].add_(gradient) if number in ready else gradient
         wanted, self._held = numbers - self._held, numbers
         if wanted or ready:

@@ -53,8 +53,8 @@ class Plan:
         self._spilling = spilling
         large = [root.type.nbytes >= LEAST_SPILLED_BYTES for root in recording.roots]
         gradients = [i for i in range(recording.gradients) if spilling.gradients and large[i]]
-        if exchange.reads(recording.leaves):
-            gradients = [i for i, root in enumerate(recording.roots) if root in exchange.gradients]
+        self._exchanged = exchange.takes(recording)
+        gradients = self._exchanged if exchange.joins(recording) else gradients
         self._gradients = {i: recording.roots[i].type for i in gradients}
         names |= {id(s.origin): s.name for each in scopes for s in each.shares.values()}
         lowering = Lowering(recording, samples, names)

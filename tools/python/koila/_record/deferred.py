@@ -1,5 +1,6 @@
 """A tensor whose elements are computed when something needs them."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -50,9 +51,12 @@ class Deferred(Tensor):
         return koila._record.recorder.dispatch(op, types, args, kwargs or {}, False)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
-        if exchange.awaits_backward:
+        sharded = list(exchange.scopes) if exchange.awaits_backward else []
+        if sharded:
             koila._record.global_loss.weigh(self)
-        with koila._record.scopes.backward_pass():
+        with koila._record.scopes.backward_pass(), contextlib.ExitStack() as stack:
+            for scope in sharded:  # a checkpoint runs the model's code again
+                stack.enter_context(koila._shards.whole_weights(scope))
             Tensor.backward(self, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     item, tolist = _reading("item"), _reading("tolist")

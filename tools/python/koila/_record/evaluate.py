@@ -17,6 +17,7 @@ from koila._graph.types import TensorType, type_of
 from koila._graph.values import COSTLY, TRAINING, Value, find_call
 from koila._plans.budget import Scope, lazy_scope
 from koila._plans.compute import StaleError, check_leaves, compute
+from koila._plans.exchange import exchange
 from koila._record import lookahead, operands
 from koila._record.cells import Real, cell_of, current_task, is_training, living, unrun
 from koila._record.deferred import NO_VALUE
@@ -275,6 +276,8 @@ def _attach(target: Target, tensor: Tensor, joins: bool) -> None:
     value = target.value
     for each in filter(operands.is_unrun, target.tensors):
         cell = cell_of(each)
+        if exchange.awaits_backward and exchange.portion is None and each.requires_grad:
+            exchange.hides_loss |= cell.type.numel == 1
         kind: TensorType = cell.type.contiguous() if target.alone else cell.type
         if kind.dtype == tensor.dtype:
             view = tensor.as_strided(kind.shape, kind.strides, kind.offset)

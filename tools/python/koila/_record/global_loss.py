@@ -26,13 +26,18 @@ LINEAR = ("add", "sub", "rsub", "neg", "clone", "_to_copy", "stack")
 def weigh(loss: Tensor) -> None:
     """All ranks call it, before their backward passes."""
     exchange.abandon()
-    value = cell_of(loss).read() if is_unrun(loss) else None
-    own = _divisors(value) if value else [1.0]
+    is_hidden, exchange.hides_loss = exchange.hides_loss or not is_unrun(loss), False
+    own = None if is_hidden else _divisors(cell_of(loss).read())
     exchange.serve(Progress.WAITING)
     everyones: list[Any] = [None] * dist.get_world_size()
     with plain_pytorch():
         dist.all_gather_object(everyones, own, exchange.group)
 
+    if None in everyones:
+        raise Error(
+            "a sharded model's loss must reach backward() before its memory is used, as by numpy() "
+            "or all_reduce(), since its recording says how to weigh the ranks. item() is fine"
+        )
     terms = list(zip(*everyones, strict=False))
     portions = [[n / sum(t) if sum(t) else 1 / len(t) for n in t] for t in terms]
     portions = portions or [[1 / len(everyones)] * len(everyones)]
@@ -40,7 +45,8 @@ def weigh(loss: Tensor) -> None:
     if not is_one_ratio or any(len(each) != len(terms) for each in everyones):
         raise Error(
             f"the terms of this loss are means over counts that differ among the ranks, {everyones}"
-            ", so no one weighting gives the global batch's loss. Call backward() on each term"
+            ", so no one weighting gives the global batch's loss. Give each term a call and a "
+            "backward() of its own"
         )
     exchange.portion = portions[0][dist.get_rank()]
 

@@ -76,7 +76,7 @@ def read(values: Sequence[Value]) -> list[Tensor] | None:
     if not any(value.flags & TRAINING for value in values) or len(known.reads) > MAX_READS:
         return None
     recording = Recording(values, use_kept=False)
-    if exchange.reads(recording.leaves):  # gradients that other ranks have cannot be taken back
+    if exchange.awaits_backward:  # gradients that other ranks have cannot be taken back
         return None
     known.reads.append(recording)
     if len(known.reads) == 1:
