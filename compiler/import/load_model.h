@@ -26,7 +26,8 @@ struct ImportOptions {
   std::vector<std::string> grad_inputs;  // --grad-input
   bool names_outputs = false;            // --output or --loss-output, so no other output is wanted
   bool as_exported = false;              // --as-exported
-  bool is_loss = false;  // the file is --loss-model's, whose weights get the prefix "loss."
+  bool is_loss = false;      // the file is --loss-model's, whose weights get the prefix "loss."
+  bool shapes_only = false;  // no plan will run, so a weight need not have elements
 };
 
 /// Reads a model, whose kind is told from its content. Throws Error.

@@ -52,3 +52,15 @@ def test_bad_requests_are_refused(shell):
     shell.refuse(f"koilac fit {DIGITS} --maximize batch --budget 1KiB", "no batch fits", "weights")
     shell.refuse(f"koilac fit {DIGITS} --maximize batch --budget lots", "--budget", status=2)
     shell.refuse(f"koilac fit {DIGITS}", "--maximize", status=2)
+
+
+def test_a_model_with_no_weights_is_planned_and_never_compiled(shell):
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(8)))  # 2 GiB
+        sizes = ({0: torch.export.Dim("batch")},)
+        program = torch.export.export(model, (torch.zeros(4, 8192),), dynamic_shapes=sizes)
+    torch.export.save(program, shell / "model.pt2")
+    options = "model.pt2 --loss mse --device cuda --budget 1GiB --spill host"
+    answer = fit(shell, f"{options} --maximize batch")
+    assert answer["chunked"] > answer["unchunked"] == 0
+    shell.refuse(f"koilac {options} -o plan", "meta device")

@@ -2,6 +2,8 @@
 
 #include "compiler/import/torch/exported.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <set>
 
@@ -69,9 +71,19 @@ std::set<std::string> names_read(const Json& graph) {
   return names;
 }
 
+/// They take no memory unless they are read.
+Blob untouched_zeros(const Type& type) {
+  const auto size = static_cast<std::size_t>(bytes_of(type).evaluate({}));
+  void* data = mmap(nullptr, size + 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) fail("there is no address space for ", type);
+  return {{static_cast<const std::byte*>(data), size},
+          std::shared_ptr<void>(data, [size](void* start) { munmap(start, size + 1); })};
+}
+
 class WeightReader {
  public:
-  WeightReader(const Archive& archive, const std::string& model) : archive_(&archive) {
+  WeightReader(const Archive& archive, const std::string& model, bool shapes_only)
+      : archive_(&archive), shapes_only_(shapes_only) {
     for (const char* kind : {"weights", "constants"}) {
       const std::string folder = concat("data/", kind, "/");
       const std::string config = concat(folder, model, "_", kind, "_config.json");
@@ -92,6 +104,15 @@ class WeightReader {
     if (entry.at("use_pickle").get<bool>()) fail("it is pickled, which is never read");
     const Json& meta = entry.at("tensor_meta");
     if (role == Role::parameter && !meta.at("requires_grad").get<bool>()) role = Role::constant;
+    if (meta.contains("device") && meta.at("device").value("type", "") == "meta") {
+      if (!shapes_only_)
+        fail(
+            "it was saved on the meta device, with no elements. Only koilac fit takes such a file");
+      const Type type =
+          stored_type(aten_dtype(scalar_type(meta.at("dtype"))), constants(meta.at("sizes")));
+      program.weights.push_back({variable, name, role, {type, untouched_zeros(type)}});
+      return;
+    }
     // Tied weights share a file and a place in it, and the graph reads them under one name.
     const auto [first, added] = places_.try_emplace(entry.at("path_name").dump() + meta.dump(),
                                                     Place{program.weights.size(), is_read});
@@ -123,6 +144,7 @@ class WeightReader {
   };
 
   const Archive* archive_;
+  bool shapes_only_;
   std::map<std::string, Json> entries_;
   std::map<std::string, Place> places_;
 };
@@ -255,7 +277,7 @@ Exported read_program(const Archive& archive) {
   AtenProgram program;
   std::size_t variable_count = 0;
   Variables variables{&variable_count};
-  WeightReader weights(archive, model);
+  WeightReader weights(archive, model, options.shapes_only);
   const std::set<std::string> read = names_read(graph);
   std::map<std::string, AtenVariable> buffers;
   for (const Json& each : module.at("signature").at("input_specs")) {

@@ -124,6 +124,7 @@ void write_files(AtomicFile& plan, AtomicFile& weights, const Compiled& compiled
 
 Compilation compile(const std::filesystem::path& model, const CompileOptions& options) {
   ImportOptions importing = read_import_options(options);
+  importing.shapes_only = options.shapes_only;
   PlanOptions planning = read_plan_options(options);
   planning.model = model.filename().string();
   if (planning.device.empty()) planning.device = default_device();
@@ -148,7 +149,7 @@ Compilation compile(const std::filesystem::path& model, const CompileOptions& op
   const OpenedFiles model_files;
   Graph graph = load_with_loss(model, options.loss_model, importing);
   check_ranges(graph, read_dims(options));
-  if (!options.inference) {
+  if (!options.inference && !options.shapes_only) {
     planning.objective_flags = objective_flags(options, planning);
     planning.objective_flags.merge(model_digests(graph, model_files.paths()));
   }

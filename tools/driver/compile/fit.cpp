@@ -23,6 +23,7 @@ Plan plan_at(const FitOptions& options, std::int64_t size, bool unchunked) {
   CompileOptions compiling = options.compile;
   compiling.budget = kAmpleBudget;
   compiling.with_eval = false;
+  compiling.shapes_only = true;
   compiling.unchunked = unchunked;
   if (size > 0) {
     std::erase_if(compiling.dims,

@@ -38,8 +38,9 @@ struct CompileOptions {
   std::optional<int> ranks;
   std::optional<int> stages;
 
-  bool unchunked = false;  // one schedule with no sweep, to compare others with
-  bool with_eval = true;   // a training plan also holds the model in eval mode
+  bool unchunked = false;    // one schedule with no sweep, to compare others with
+  bool with_eval = true;     // a training plan also holds the model in eval mode
+  bool shapes_only = false;  // for Koila's own tools, which ask a plan for its figures alone
   /// For Koila's own tools. It is called after each pass.
   std::function<void(std::string_view pass, const Graph&)> observe;
 };
