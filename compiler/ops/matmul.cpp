@@ -93,8 +93,10 @@ void lower_masked(Lowering& l) {
   const bool summed = l.get<bool>("summed");
   const Destination out =
       l.result(0, l.preferred(0).value_or(row_major(2)), {is_matrix, l.arity() == 3});
+  const bool sums_aside = summed && !out.add && element_bytes(l.out().dtype) == 2;
   l.call("koila::masked_matmul", {out.view, a, b, bias, mask, l.repeats(2), summed, out.add},
-         masked_matmul_scratch(l.out().dtype, l.out().shape, a.shape[1], summed));
+         masked_matmul_scratch(l.out().dtype, l.out().shape, a.shape[1], summed) +
+             (sums_aside ? product(l.out().shape) * 4 + 512 : Size(0)));
 }
 
 Size matmul_flops(const Signature& s) { return product(s.out().shape) * s.in(0).shape.back() * 2; }

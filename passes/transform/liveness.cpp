@@ -164,8 +164,9 @@ MaskFormula Liveness::picked(const Node& node) {
 
 /// For each sample, the places along `dim` that a bias leaves a weight in some row of a softmax.
 /// The lowest finite number hides a place only if the bias is `alone`, and no row has just those.
+/// Unless the softmax is `safe`, a row that is all hidden is NaN, so its sample hides nothing.
 MaskFormula Liveness::unmasked(const std::string& key, const Shape& scores, int dim, bool alone,
-                               const std::function<Expr()>& bias) {
+                               bool safe, const std::function<Expr()>& bias) {
   Shape kept = scores;
   Dims others;
   for (int d = 1; d < std::ssize(scores); ++d) {
@@ -178,14 +179,17 @@ MaskFormula Liveness::unmasked(const std::string& key, const Shape& scores, int 
     const Expr x = reshape(widened(bias()), scores);
     const Expr highest = amax(x, others);
     Expr hidden = eq(highest, scalar_like(x, -HUGE_VAL));
+    const Expr weakest_row = amin(amax(x, {dim}), others);
+    if (!safe)
+      hidden = pointwise("logical_and", {hidden, lt(scalar_like(x, -HUGE_VAL), weakest_row)});
     if (alone) {
-      const Expr ordinary = lt(scalar_like(x, kOrdinaryScore), amin(amax(x, {dim}), others));
+      const Expr ordinary = lt(scalar_like(x, kOrdinaryScore), weakest_row);
       const Expr low = lt(highest, scalar_like(x, kHiddenScore));
       hidden = pointwise("logical_or", {hidden, pointwise("logical_and", {ordinary, low})});
     }
     return pointwise("logical_not", {hidden});
   };
-  return masks_.of({concat("unmasked ", key, " ", dim, " ", alone, " ", kept), kept, make});
+  return masks_.of({concat("unmasked ", key, " ", dim, " ", alone, safe, " ", kept), kept, make});
 }
 
 /// True for a product that is at most scaled, and so has no other mask in it.
@@ -209,7 +213,7 @@ MaskFormula Liveness::softmax_sees(const Node& node) {
     Shape own = shape(mask);
     own.insert(own.begin(), shape(node.operands[0]).size() - own.size(), 1);
     return unmasked(concat(index(mask), key), own, Signature(graph_, node).dim(),
-                    is_plain_score(scores), bias);
+                    is_plain_score(scores), Signature(graph_, node).flag("zero_masked"), bias);
   };
   for (std::size_t i = 0; opcode == Opcode::add && i < 2; ++i) {
     const ValueId bias = masking->operands[i];
@@ -280,6 +284,7 @@ MaskFormula Liveness::seen_keys(const Node& node, const MaskFormula& queries) {
       std::swap(turned[kPositionDim], turned[kKeyDim]);
       seen = seen & unmasked(concat(index(id), " turned"), turned, kPositionDim,
                              !is_limit(node.operands.back()),
+                             /*safe=*/true,
                              [this, id] { return transpose(early_(id), kPositionDim, kKeyDim); });
     }
   }

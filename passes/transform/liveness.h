@@ -56,7 +56,7 @@ class Liveness {
 
   MaskFormula where_is(ValueId id, bool truth);
   MaskFormula picked(const Node& node);
-  MaskFormula unmasked(const std::string& key, const Shape& scores, int dim, bool alone,
+  MaskFormula unmasked(const std::string& key, const Shape& scores, int dim, bool alone, bool safe,
                        const std::function<Expr()>& bias);
   [[nodiscard]] bool is_plain_score(ValueId id) const;
   MaskFormula softmax_sees(const Node& node);

@@ -145,6 +145,16 @@ void masked_matmul(const Backend& backend, const MaskedProduct& product, const L
               a.sizes[product.summed ? 1 : 0] == live.size && !(product.summed && product.bias),
           "a masked product of ", live.size, " rows cannot multiply ", a, " by ", b, " into ",
           product.out);
+  if (product.summed && !product.accumulate && live.runs.size() > 1 &&
+      element_bytes(product.out.dtype) == 2) {
+    // In 16 bits, the sum would be rounded after each run.
+    const Panel sums(backend, DType::f32, a.sizes[0], b.sizes[1]);
+    MaskedProduct wide = product;
+    wide.out = sums.whole;
+    masked_matmul(backend, wide, live, upload);
+    copy(backend, product.out, sums.whole);
+    return;
+  }
   switch (masked_form(product, live)) {
     case MaskedForm::runs:
       return (product.summed ? sum_runs : multiply_runs)(backend, product, live);

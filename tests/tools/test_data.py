@@ -179,3 +179,24 @@ def test_files_that_would_be_misread_are_refused(planned):
     refuse(["data.pt"], "Save a dictionary")
     torch.save({"x": x}, "data.pt", _use_new_zipfile_serialization=False)
     refuse(["data.pt"], "never read")
+
+
+def test_shards_whose_numbers_disagree_are_refused(planned):
+    (planned / "data").mkdir()
+    for name, array in {"x_0": X, "x_1": X, "target_0": TARGET, "target_2": TARGET}.items():
+        np.save(planned / "data" / name, array)
+    planned.refuse(command("train", "data"), "x_1.npy", "target_2.npy")
+
+
+def test_a_folder_that_links_to_itself_is_refused(planned):
+    (planned / "data").mkdir()
+    for name in "ab":
+        (planned / "data" / name).symlink_to(".")
+    planned.refuse(command("run", "data"), "more than once")
+
+
+def test_a_number_too_large_for_a_floating_input_is_refused_with_its_row(planned):
+    x = X.astype(np.float64)
+    x[5, 1, 2] = 1e300
+    np.savez("data", x=x, target=TARGET)
+    planned.refuse(command("run", "data.npz"), "row 5", "numbers that fit f32")

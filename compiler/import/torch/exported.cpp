@@ -258,7 +258,7 @@ struct Exported {
   std::vector<Placement> placements;
 };
 
-Exported read_program(const Archive& archive) {
+Exported read_program(const Archive& archive, bool shapes_only) {
   std::vector<std::string> models;
   for (const auto& [name, data] : archive.entries()) {
     if (name.starts_with("models/") && name.ends_with(".json"))
@@ -277,7 +277,7 @@ Exported read_program(const Archive& archive) {
   AtenProgram program;
   std::size_t variable_count = 0;
   Variables variables{&variable_count};
-  WeightReader weights(archive, model, options.shapes_only);
+  WeightReader weights(archive, model, shapes_only);
   const std::set<std::string> read = names_read(graph);
   std::map<std::string, AtenVariable> buffers;
   for (const Json& each : module.at("signature").at("input_specs")) {
@@ -345,7 +345,7 @@ void refuse_custom_functions(const Graph& graph, const ImportOptions& options, c
 }  // namespace
 
 Graph import_exported(const Archive& archive, const ImportOptions& options) try {
-  auto [program, json, placements] = read_program(archive);
+  auto [program, json, placements] = read_program(archive, options.shapes_only);
   read_sizes(json, program);
   Graph graph;
   try {

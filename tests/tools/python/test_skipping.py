@@ -291,3 +291,26 @@ def test_random_models(seed):
     x = torch.randn(4, 6, RANDOM_WIDTH, dtype=torch.float64, device=DEVICE)
     batch = x, *(torch.rand(4, 6, device=DEVICE) < 0.6 for _ in range(2))
     agree(koila.fit(copy.deepcopy(plain), "1GiB"), plain, batch, poison=lambda *batch: batch)
+
+
+def test_a_softmax_over_nothing_is_still_nan():
+    layer, x = nn.Linear(RANDOM_WIDTH, RANDOM_WIDTH), torch.randn(4, LENGTH, RANDOM_WIDTH)
+    real = torch.arange(LENGTH) < torch.tensor([[LENGTH], [9], [0], [3]])
+
+    def pooled(x, real):
+        h = layer(x)
+        weights = h.sum(-1).masked_fill(~real, -torch.inf).softmax(-1)
+        return (weights[..., None] * h).sum(1).square().mean()
+
+    (loss := koila.fit(pooled)(x, real)).backward()
+    assert pooled(x, real).isnan()
+    assert loss.isnan()
+
+
+def test_a_sum_over_scattered_rows_is_rounded_once():
+    a, b = torch.randn(768, 8192).bfloat16(), torch.randn(8192, 384).bfloat16()
+    keep = torch.rand(8192) < 0.7
+    with torch.no_grad():
+        actual = koila.fit(lambda a, b, keep: (a * keep) @ b)(a, b, keep)
+    wanted = (a * keep).float() @ b.float()
+    torch.testing.assert_close(actual.float(), wanted, rtol=2**-8, atol=1e-2)

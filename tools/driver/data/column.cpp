@@ -35,8 +35,17 @@ std::vector<std::int64_t> shape_for(const InputInfo& input, const Shard& shard) 
   return shape;
 }
 
+bool is_float(const NumberType& type) {
+  return type.kind == NumberKind::floating || type.kind == NumberKind::bfloat;
+}
+
+/// A floating type may round them.
 bool holds_all(const NumberType& type, const NumberType& stored) {
-  if (type.kind == NumberKind::floating || type.kind == NumberKind::bfloat) return true;
+  if (is_float(type)) {
+    const bool is_half = type.kind == NumberKind::floating && type.bytes == 2;
+    return (stored.kind == type.kind && stored.bytes == type.bytes) || stored.bytes < type.bytes ||
+           (!is_float(stored) && !is_half);
+  }
   if (stored.kind == type.kind) return stored.bytes <= type.bytes;
   return stored.kind == NumberKind::boolean ||
          (stored.kind == NumberKind::unsigned_integer && stored.bytes < type.bytes);
@@ -178,12 +187,14 @@ void Column::check_exact(const at::Tensor& stored, const at::Tensor& converted,
                          std::int64_t first) const {
   // A conversion that loses anything cuts a fraction off, or else moves the number far.
   const at::Tensor values = stored.to(at::kDouble);
-  const at::Tensor differs = values.ne(converted.to(at::kDouble));
+  const bool rounds = converted.is_floating_point();
+  const at::Tensor differs = rounds ? converted.isinf().logical_and(values.isfinite())
+                                    : values.ne(converted.to(at::kDouble));
   if (!differs.any().item<bool>()) return;
   const std::int64_t at = first_true(differs);
   fail("'", name(), "' has ", std::setprecision(stored.element_size() > 4 ? 17 : 10),
        values[at].item<double>(), " in ", place_of((first + at) / row_elements_),
-       ", and the plan takes whole numbers that fit ", dtype_of(input_.dtype),
+       ", and the plan takes ", rounds ? "" : "whole ", "numbers that fit ", dtype_of(input_.dtype),
        ". Correct or remove that row. The first row is 0");
 }
 

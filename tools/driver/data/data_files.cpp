@@ -25,12 +25,16 @@ using Contents = std::map<std::string, std::function<Shard(ScratchFile&)>>;
 std::vector<fs::path> data_files_in(const fs::path& folder) {
   static const std::set<fs::path> kEndings{".npy", ".npz", ".pt", ".pth", ".safetensors"};
   std::vector<fs::path> paths;
+  std::set<fs::path> folders{fs::canonical(folder)};
   for (fs::recursive_directory_iterator entry(folder,
                                               fs::directory_options::follow_directory_symlink);
        entry != fs::end(entry); ++entry) {
     if (entry->path().filename().string().starts_with('.')) {
       entry.disable_recursion_pending();
-    } else if (kEndings.contains(entry->path().extension()) && !entry->is_directory()) {
+    } else if (entry->is_directory()) {
+      if (!folders.insert(fs::canonical(*entry)).second)
+        fail("the data has the folder ", entry->path().string(), " more than once");
+    } else if (kEndings.contains(entry->path().extension())) {
       paths.push_back(*entry);
     }
   }
@@ -39,6 +43,17 @@ std::vector<fs::path> data_files_in(const fs::path& folder) {
     return ::strverscmp(a.c_str(), b.c_str()) < 0;
   });
   return paths;
+}
+
+/// The last number in a file's name, without leading zeros. Empty if there is none.
+std::string shard_number_of(const fs::path& path) {
+  constexpr const char* kDigits = "0123456789";
+  const std::string stem = path.stem().string();
+  const std::size_t last = stem.find_last_of(kDigits);
+  if (last == std::string::npos) return "";
+  const std::size_t first = stem.find_last_not_of(kDigits, last) + 1;
+  const std::size_t start = std::min(stem.find_first_not_of('0', first), last);
+  return stem.substr(start, last + 1 - start);
 }
 
 Contents zip_contents(const OpenFile& file) try {
@@ -138,6 +153,24 @@ void DataFiles::name_arrays(const std::vector<InputInfo>& inputs) {
   for (Array& array : arrays_) {
     const auto found = std::ranges::find_first_of(array.names, inputs, {}, {}, &InputInfo::name);
     if (found != array.names.end()) std::iter_swap(array.names.begin(), found);
+  }
+
+  // Shards are paired by their order, so a missing one would give samples the labels of others.
+  std::vector<fs::path> first;
+  for (const InputInfo& input : inputs) {
+    std::vector<fs::path> paths;
+    for (const Array& array : arrays_) {
+      if (array.names.front() == input.name) paths.push_back(files_[array.file].input->path());
+    }
+    if (paths.size() < 2 || std::ranges::count(paths, "", shard_number_of) > 0) continue;
+    if (first.empty()) first = paths;
+    if (paths.size() != first.size()) continue;
+    const auto [one, other] =
+        std::ranges::mismatch(first, paths, {}, shard_number_of, shard_number_of);
+    if (one != first.end()) {
+      fail(one->string(), " would be paired with ", other->string(),
+           ". A shard may be missing; if not, give both the same number");
+    }
   }
 }
 
