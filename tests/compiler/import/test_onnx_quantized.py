@@ -213,3 +213,15 @@ def test_unsigned_arithmetic_uses_every_bit(koila, kind):
         np.testing.assert_array_equal(got.astype(kind), wanted)
     got = output(koila, "Cast", [edges], to=TensorProto.DOUBLE)
     np.testing.assert_array_equal(got, edges.astype(np.float64))
+
+
+def test_gradients_pass_through_a_packed_weight(koila):
+    x, codes, scale = normal(3, 16), integers(np.uint8, 5, 1, 8), scales(5)
+    operands = [Fed(x), codes, scale]
+    model, feeds = one_node(MS + "MatMulNBits", operands, K=16, N=5, block_size=16)
+    model.graph.node.append(helper.make_node("ReduceSum", ["y"], ["loss"], keepdims=0))
+    model.graph.output[0].name = "loss"
+    step = run(koila, model, feeds, inference=False, grad_inputs=["x0"], chunk=2)
+    weight = (np.stack([codes % 16, codes // 16], -1).reshape(5, 16) - F(8)) * scale[:, None]
+    np.testing.assert_allclose(step.tensors["grad/x0"], [weight.sum(0)] * 3, atol=1e-6)
+    assert [name for name in step.tensors if name.startswith("grad/")] == ["grad/x0"]
