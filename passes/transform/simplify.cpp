@@ -128,6 +128,7 @@ Better sum_of_repeats(Rewriter& r, Expr x, const Dims& dims, const Shape& shape)
   const Expr once = with_rank(*distinct, x.rank());
   Size repeats = 1;
   for (const int dim : dims) repeats = repeats * (once.size(dim) == 1 ? x.size(dim) : 1);
+  if (repeats == 0) return std::nullopt;  // an infinity times 0 would be NaN
   return expand(sum(once, dims) * scalar_like(x, repeats), shape);
 }
 

@@ -100,7 +100,10 @@ Complex by_factors(const Complex& x, bool is_padded) {
   const Size length = x.real.size(-1);
   const std::optional<std::int64_t> radix = radix_of(length);
   if (is_short(length) || (is_padded && !radix)) return by_matrix(x, length);
-  if (!radix) return by_chirp(x);
+  if (!radix) {  // three transforms would round three times as much
+    const Complex y = by_chirp(each_part(x, [](Expr part) { return cast(part, DType::f64); }));
+    return each_part(y, [&](Expr part) { return cast(part, x.real.dtype()); });
+  }
   const int last = x.real.rank() - 1;
   const Size rest = floor_div(length, *radix);
   const auto turned = [](Expr part) { return transpose(part, -1, -2); };

@@ -153,6 +153,7 @@ struct Scope {
 
 std::vector<Expr> tensors_in(const OnnxValue& value) {
   if (const auto* sequence = std::get_if<Sequence>(&value)) return *sequence;
+  if (const auto* x = std::get_if<Emulated>(&value)) return {x->held};
   return value.index() == 0 ? Sequence() : Sequence{tensor_in(value)};
 }
 
