@@ -115,6 +115,22 @@ void repair_paired_extremes(OnnxGraph& graph) {
   }
 }
 
+/// The exporter's atan2(y, x) is -pi on the negative axis, and PyTorch's is pi. A real signal's
+/// spectrum lies on that axis at its first and last frequency, so there it matters.
+void repair_phases(OnnxGraph& graph, const Makers& makers) {
+  for (const OnnxNode& node : graph.nodes) {
+    OnnxNode* above = node.op == "Where" ? makers.of(&node, 0, "Greater") : nullptr;
+    const OnnxNode* angle = makers.of(makers.of(&node, 1, "Add"), 0, "Atan");
+    const OnnxNode* imaginary = makers.of(makers.of(angle, 0, "Div"), 0, "Gather");
+    if (imaginary == nullptr || imaginary != makers.of(above, 0, "Gather") ||
+        angle != makers.of(makers.of(&node, 2, "Sub"), 0, "Atan")) {
+      continue;
+    }
+    if (makers.of(makers.of(imaginary, 0, "Transpose"), 0, "STFT") != nullptr)
+      above->op = "GreaterOrEqual";
+  }
+}
+
 /// A mask of zeros and the lowest number, with minus infinity for that number.
 Expr hiding(ImportContext& context, Expr mask) {
   const Expr hidden = scalar_like(mask, -HUGE_VAL);
@@ -146,6 +162,7 @@ void repair_from_patterns(OnnxGraph& graph) {
   repair_paired_extremes(graph);
   repair_padding_rows(graph);
   const Makers makers(graph);
+  repair_phases(graph, makers);
   // scaled_dot_product_attention scales both queries and keys, by the root of its scale.
   repair_masked_softmaxes(graph, makers, [&](const OnnxNode& add) {
     const auto is_scaled = [&](std::size_t side) {
