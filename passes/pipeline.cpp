@@ -16,9 +16,11 @@
 #include "passes/transform/precision.h"
 #include "passes/transform/pullbacks.h"
 #include "passes/transform/rewriter.h"
+#include "passes/transform/shears.h"
 #include "passes/transform/simplify.h"
 #include "passes/transform/skip_rows.h"
 #include "passes/transform/split_accumulation.h"
+#include "passes/transform/split_parts.h"
 #include "runtime/cost/placement.h"
 #include "runtime/cost/simulate.h"
 #include "runtime/plan/verify_plan.h"
@@ -44,6 +46,7 @@ const std::vector<Pass>& passes() {
                        bool) { return choose_outputs(std::move(graph), options.objective); }},
       {"simplify", optional_pass<simplify>},
       {"recover", optional_pass<pattern_fusion>},
+      {"shears", optional_pass<expose_shears>},
       {"borders",
        [](Graph graph, const PlanOptions&, bool) { return expose_borders(std::move(graph)); }},
       {"precision",
@@ -80,13 +83,25 @@ const std::vector<Pass>& passes() {
   return list;
 }
 
-Graph run_passes(Graph graph, const PlanOptions& options, bool is_eval) {
+/// `parts` gets what must run before the graph that this returns, after the same passes.
+Graph run_passes(Graph graph, const PlanOptions& options, bool is_eval,
+                 std::vector<GraphPart>& parts) {
+  if (graph.control && (options.ranks > 0 || options.stages > 1))
+    fail("--ranks and --stages need a model whose sizes and branches do not depend on the data");
   if (is_eval) graph.updates.clear();
   if (options.stages > 1) graph = number_sources(std::move(graph));
   for (const Pass& pass : passes()) {
     graph = pass.run(std::move(graph), options, is_eval);
     verify(graph);
     if (options.observe && !is_eval) options.observe(pass.name, graph);
+    if (pass.name == "objective")
+      parts = split_parts(graph, !is_eval && !options.objective.inference);
+  }
+  PlanOptions forward = options;
+  forward.objective = {.inference = true};
+  for (GraphPart& part : parts) {
+    std::vector<GraphPart> none;
+    part.graph = run_passes(std::move(part.graph), forward, true, none);
   }
   return graph;
 }
@@ -109,10 +124,45 @@ void collect_weights(Graph& graph, std::vector<Weight>& weights) {
   }
 }
 
-Program make_program(const Graph& step, const Plan& plan, const Machine& machine,
-                     const PlanOptions& options, bool is_eval) {
-  return options.unchunked ? unchunked_program(step, machine)
-                           : plan_program(step, plan, machine, is_eval, options.place != nullptr);
+/// The same for a graph with parts. Each gets the weights of all, which stay while it runs.
+void collect_weights(Graph& graph, std::vector<GraphPart>& parts, std::vector<Weight>& weights) {
+  std::vector<Graph*> graphs{&graph};
+  for (GraphPart& part : parts) graphs.push_back(&part.graph);
+  std::map<std::string, std::pair<Leaf, Type>> all;
+  for (Graph* each : graphs) {
+    collect_weights(*each, weights);
+    for (const Leaf& leaf : each->leaves) {
+      if (is_weight(leaf.role)) all.try_emplace(leaf.name, leaf, each->type(leaf.value));
+    }
+  }
+  for (Graph* each : graphs) {
+    auto missing = all;
+    for (const Leaf& leaf : each->leaves) {
+      if (is_weight(leaf.role)) missing.erase(leaf.name);
+    }
+    for (const auto& [name, weight] : missing) Builder(*each).leaf(weight.first, weight.second);
+  }
+}
+
+/// Plans a graph and its parts. A refusal names the budget that all of them fit.
+Program make_program(const Graph& step, const std::vector<GraphPart>& parts, const Plan& plan,
+                     const Machine& machine, const PlanOptions& options, bool is_eval) {
+  std::optional<BudgetError> refusal;
+  const auto make = [&](const Graph& graph, bool is_beside_main) {
+    try {
+      return options.unchunked
+                 ? unchunked_program(graph, machine)
+                 : plan_program(graph, plan, machine, is_beside_main, options.place != nullptr);
+    } catch (const BudgetError& error) {
+      if (!refusal || error.required_bytes() > refusal->required_bytes()) refusal = error;
+      return Program();
+    }
+  };
+  Program program = make(step, is_eval);
+  for (const GraphPart& part : parts)
+    program.parts.push_back({make(part.graph, true), part.next, part.otherwise});
+  if (refusal) throw BudgetError(*refusal);
+  return program;
 }
 
 }  // namespace
@@ -127,11 +177,14 @@ const std::vector<std::string>& pass_names() {
 }
 
 Graph make_step(Graph model, const PlanOptions& options) {
-  return run_passes(std::move(model), options, false);
+  std::vector<GraphPart> parts;
+  return run_passes(std::move(model), options, false, parts);
 }
 
 Compiled make_plan(Graph model, const PlanOptions& options, std::optional<Graph> eval) {
-  Graph step = make_step(std::move(model), options);
+  std::vector<GraphPart> parts;
+  std::vector<GraphPart> eval_parts;
+  Graph step = run_passes(std::move(model), options, false, parts);
   const Machine machine = this_machine(options.device != "cpu");
   Compiled compiled{
       {.model = options.model,
@@ -146,27 +199,33 @@ Compiled make_plan(Graph model, const PlanOptions& options, std::optional<Graph>
        .spill = options.spill,
        .objective = options.objective_flags}};
   Plan& plan = compiled.plan;
-  collect_weights(step, compiled.weights);
+  collect_weights(step, parts, compiled.weights);
   if (eval) {
-    eval = run_passes(std::move(*eval), options, true);
-    collect_weights(*eval, compiled.weights);
+    eval = run_passes(std::move(*eval), options, true, eval_parts);
+    collect_weights(*eval, eval_parts, compiled.weights);
     plan.hints.merge(std::map(eval->hints));
   }
   if (options.stages > 1) return plan_stages(compiled, step, eval, options.stages, machine);
 
   plan.main = unchunked_program(step, machine);
   plan.unchunked_peak_bytes = leanest({plan, plan.main, hints_of(plan), machine}).peak_bytes;
+  for (const GraphPart& part : parts) {
+    const Choice whole =
+        leanest({plan, unchunked_program(part.graph, machine), hints_of(plan), machine});
+    plan.unchunked_peak_bytes = std::max(plan.unchunked_peak_bytes, whole.peak_bytes);
+  }
   if (options.stream) allow_streaming(plan);
   if (options.place) {
     options.place(plan.main);
   } else {
     place_weights(plan, machine, 0);
   }
-  plan.main = make_program(step, plan, machine, options, false);
+  plan.main = make_program(step, parts, plan, machine, options, false);
+  if (!parts.empty()) place_weights(plan, machine, plan.budget_bytes);
 
   if (eval) {
     try {
-      plan.eval = make_program(*eval, plan, machine, options, true);
+      plan.eval = make_program(*eval, eval_parts, plan, machine, options, true);
     } catch (const BudgetError& error) {
       plan.notes.push_back(
           concat("eval mode is left out, since it needs ", error.required_bytes(), " bytes"));

@@ -28,6 +28,10 @@ struct ImportOptions {
   bool as_exported = false;              // --as-exported
   bool is_loss = false;      // the file is --loss-model's, whose weights get the prefix "loss."
   bool shapes_only = false;  // no plan will run, so a weight need not have elements
+
+  std::map<std::string, Blob> example_data;  // of its small tensors, which may be sizes
+  /// The plan reads how many rows a mask selects, and does not make room for them all.
+  bool counts_rows = false;
 };
 
 /// Reads a model, whose kind is told from its content. Throws Error.

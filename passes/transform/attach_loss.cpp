@@ -81,6 +81,7 @@ Graph attach_loss(Graph model, const Graph& loss) {
   if (loss.outputs.size() != 1 || product(loss.type(loss.outputs[0].value).shape) != 1) {
     fail("--loss-model: it must have one output, a scalar");
   }
+  if (loss.control) fail("--loss-model: its sizes or branches must not depend on the data");
   Builder builder(model);
   builder.set_source("--loss-model");
   const auto connections = loss_connections(model, loss);

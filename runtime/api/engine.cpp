@@ -16,6 +16,7 @@
 #include "runtime/execute/profile.h"
 #include "runtime/execute/unused_outputs.h"
 #include "runtime/kernels/tensor_types.h"
+#include "runtime/plan/parts.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -228,8 +229,14 @@ void Engine::set_loss_scale(std::optional<double> scale) {
 std::int64_t Engine::required_bytes(const NamedShapes& shapes) {
   Entry& current = entry();
   const Bindings known = coordinator_ ? coordinator_->even_sizes(current, shapes) : Bindings();
-  return current.schedule_cache().required_bytes(
-      {bind_inputs(current.program(), shapes, known), at::get_num_threads()});
+  ScheduleCache::Key key{bind_inputs(current.program(), shapes, known), at::get_num_threads()};
+  for (const auto& [name, hint] : plan_.hints) {
+    if (is_data_size(name) && !key.sizes.find(Symbol(name))) key.sizes.set(Symbol(name), hint);
+  }
+  std::int64_t most = current.schedule_cache().required_bytes(key);
+  for (std::size_t i = 0; i < current.program().parts.size(); ++i)
+    most = std::max(most, current.part(i).schedule_cache().required_bytes(key));
+  return most;
 }
 
 std::unique_lock<std::mutex> Engine::lock_effects(const Entry& entry) {
@@ -267,6 +274,9 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
     if (request.prepaid.contains(name) && is_plain(input))
       prepaid += charged_bytes(static_cast<std::int64_t>(input.nbytes()), input.is_cuda());
   }
+  std::int64_t carried = 0;  // which this budget counts already
+  for (const auto& [name, tensor] : request.carried)
+    carried += charged_bytes(static_cast<std::int64_t>(tensor.nbytes()), tensor.is_cuda());
   for (std::int64_t restarts = 0;; ++restarts) {
     std::unique_ptr<Execution> execution;
     bool resumed = false;
@@ -275,7 +285,7 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
       if (!resumed) execution = saved == nullptr ? nullptr : saved->take();
       std::optional<Fitting> fitting;
       if (execution) {
-        const std::int64_t room = budget.ledger().room() + execution->account()->held();
+        const std::int64_t room = budget.ledger().room() + execution->account()->held() + carried;
         fitting = schedule_cache.refit(request.key, execution->choice(), room);
       }
       resumed = fitting.has_value();
@@ -284,14 +294,15 @@ std::int64_t Engine::attempt(const Request& request, SavedForward* saved, const 
       } else {
         execution.reset();
         const Ledger& ledger = budget.ledger();
-        fitting = coordinator_ ? coordinator_->choose(request, ledger.room(), ledger.limit())
-                               : schedule_cache.choose(request.key, ledger.room() + prepaid,
-                                                       ledger.limit() + prepaid);
+        fitting = coordinator_
+                      ? coordinator_->choose(request, ledger.room(), ledger.limit())
+                      : schedule_cache.choose(request.key, ledger.room() + prepaid + carried,
+                                              ledger.limit() + prepaid);
         execution = std::make_unique<Execution>(request, fitting->choice, budget.pool(),
                                                 budget.open_account());
       }
       choice = fitting->choice;
-      return Claim{execution->account(), fitting->bytes - prepaid};
+      return Claim{execution->account(), fitting->bytes - prepaid - carried};
     });
     std::string cause;
     try {
@@ -318,7 +329,12 @@ Engine::Stepped Engine::step(Entry& entry, const NamedTensors& inputs,
   if (entry.scales_loss()) scale_search_.begin();
   std::optional<Stepped> stepped;
   const auto run = [&](const Bindings& known) {
-    stepped = take_step(request_for(entry, inputs, known), given, profile);
+    Stepped parts;
+    stepped = take_step(run_parts(entry, inputs, known, parts, profile), given, profile);
+    if (!stepped) return;
+    stepped->result.chunks += parts.result.chunks;
+    stepped->planned_peak_bytes = std::max(stepped->planned_peak_bytes, parts.planned_peak_bytes);
+    stepped->restarts += parts.restarts;
   };
   while (!stepped) {
     if (!coordinator_) {
@@ -345,8 +361,9 @@ std::optional<Engine::Stepped> Engine::take_step(Request request,
 
   Stepped stepped;
   bool suits = true;
+  const std::size_t events = profile == nullptr ? 0 : profile->events.size();
   stepped.restarts = attempt(request, nullptr, [&](auto& execution, bool /*resumed*/) {
-    if (profile != nullptr) profile->events.clear();
+    if (profile != nullptr) profile->events.resize(events);
     execution->run_forward(request, weights_, profile);
     execution->run_backward(output_gradients, profile);
     StepGradients gradients = execution->take_gradients(weights_, unscale);
@@ -396,7 +413,8 @@ Engine::Forwarded Engine::forward(Entry& entry, const NamedTensors& inputs, bool
   if (coordinator_) fail("a plan for several ranks has no forward(). Call step()");
   const PlainModes modes;
   const auto lock = lock_effects(entry);
-  Request request = request_for(entry, inputs);
+  Stepped parts;
+  Request request = run_parts(entry, inputs, {}, parts);
   request.loss_scale = expected_loss_gradient_;
 
   Forwarded forwarded;
@@ -408,6 +426,7 @@ Engine::Forwarded Engine::forward(Entry& entry, const NamedTensors& inputs, bool
     execution->run_forward(request, weights_, nullptr);
     const NamedTensors updates = execution->tensors(Role::update);
     forwarded.result = execution->hand_over_results();
+    forwarded.result.chunks += parts.result.chunks;
     if (keep) {
       forwarded.saved = std::make_shared<SavedForward>(shared_from_this(), request);
       watch_reads(*forwarded.saved, request, weights_, *execution, forwarded.result);

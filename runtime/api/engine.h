@@ -75,6 +75,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   using Work = std::function<void(std::unique_ptr<Execution>& execution, bool resumed)>;
 
   Request request_for(Entry& entry, const NamedTensors& inputs, const Bindings& known = {}) const;
+  /// The same, after running the program's parts. Their figures go into `totals`.
+  Request run_parts(Entry& entry, const NamedTensors& inputs, const Bindings& known,
+                    Stepped& totals, Profile* profile = nullptr);
   /// None if the loss scale did not suit the step, which then has changed nothing.
   std::optional<Stepped> take_step(Request request, const NamedTensors& output_gradients,
                                    Profile* profile);

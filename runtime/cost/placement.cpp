@@ -29,6 +29,7 @@ void spill_trained(Program& program, bool spilled) {
       buffer.spilled = spilled;
     }
   }
+  for (ProgramPart& part : program.parts) copy_placement(program, part.program);
 }
 
 /// The largest first. To keep those also makes the blocks for staging smaller.
@@ -65,13 +66,14 @@ void place_weights(Plan& plan, const Machine& machine, std::int64_t budget) {
       buffer->spilled = bytes > room;
       if (!buffer->spilled) room -= bytes;
     }
+    for (ProgramPart& part : plan.main.parts) copy_placement(plan.main, part.program);
   };
 
   keep(budget == INT64_MAX ? budget : 0);
   spill_trained(plan.main, budget <= 0);
   if (budget > 0 && budget < INT64_MAX) {
     const Setting setting{plan, plan.main, hints_of(plan), machine};
-    spill_trained(plan.main, leanest(setting).peak_bytes > budget);
+    spill_trained(plan.main, floor_with_parts(setting) > budget);
     const std::int64_t spare = std::max<std::int64_t>(budget - leanest(setting).peak_bytes, 0);
     std::int64_t total = 0;
     for (const auto& [bytes, buffer] : frozen) total += std::min(bytes, budget - total);
@@ -87,6 +89,7 @@ void place_weights(Plan& plan, const Machine& machine, std::int64_t budget) {
       }
     }
     keep(best.second);
+    if (!plan.main.parts.empty() && floor_with_parts(setting) > budget) keep(0);
   }
   if (plan.eval) copy_placement(plan.main, *plan.eval);
 }
@@ -97,6 +100,7 @@ void copy_placement(const Program& from, Program& to) {
     if (buffer.spilled) spilled.emplace(buffer.role, buffer.name);
   }
   for (Buffer& buffer : to.buffers) buffer.spilled = spilled.contains({buffer.role, buffer.name});
+  for (ProgramPart& part : to.parts) copy_placement(to, part.program);
 }
 
 std::int64_t largest_spilled_weight(const Setting& setting) {
@@ -119,11 +123,29 @@ std::int64_t spared_bytes(const Setting& setting, Streaming streaming) {
   return total - largest_spilled_weight(setting);
 }
 
+std::int64_t peak_of_parts(const Setting& setting, std::int64_t budget) {
+  std::int64_t peak = 0;
+  for (const ProgramPart& part : setting.program.parts) {
+    const Setting own{setting.plan, part.program, setting.sizes, setting.machine};
+    peak = std::max(peak, choose(own, budget).peak_bytes);
+  }
+  return peak;
+}
+
+std::int64_t floor_with_parts(const Setting& setting) {
+  std::int64_t floor = leanest(setting).peak_bytes;
+  for (const ProgramPart& part : setting.program.parts) {
+    const Setting own{setting.plan, part.program, setting.sizes, setting.machine};
+    floor = std::max(floor, leanest(own).peak_bytes);
+  }
+  return floor;
+}
+
 std::int64_t floor_bytes(const Setting& setting) {
-  if (setting.plan.spill.empty()) return leanest(setting).peak_bytes;
+  if (setting.plan.spill.empty()) return floor_with_parts(setting);
   Plan plan = setting.plan;
   place_weights(plan, setting.machine, 0);
-  return leanest({plan, plan.main, setting.sizes, setting.machine}).peak_bytes;
+  return floor_with_parts({plan, plan.main, setting.sizes, setting.machine});
 }
 
 }  // namespace koila

@@ -27,6 +27,12 @@ std::int64_t largest_spilled_weight(const Setting& setting);
 /// What spilling saves of a program's own buffers, at most.
 std::int64_t spared_bytes(const Setting& setting, Streaming streaming);
 
+/// The highest peak of a program's parts, in that budget. It is 0 if there are none.
+std::int64_t peak_of_parts(const Setting& setting, std::int64_t budget);
+
+/// The least budget of a program and its parts, with the weights where they are.
+std::int64_t floor_with_parts(const Setting& setting);
+
 /// The least budget of the main program, wherever its weights are now.
 std::int64_t floor_bytes(const Setting& setting);
 

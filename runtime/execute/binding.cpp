@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 
+#include "runtime/plan/parts.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -91,6 +92,9 @@ class Binder {
   }
 
   void check(const Guard& guard) const {
+    // A batch is also checked ahead of its step, when no part has given these sizes their values.
+    const auto is_to_come = [](Symbol symbol) { return is_data_size(symbol.name()); };
+    if (std::ranges::any_of(unknowns(guard.left - guard.right), is_to_come)) return;
     const std::int64_t left = guard.left.evaluate(bindings_);
     const std::int64_t right = guard.right.evaluate(bindings_);
     if (guard.equal ? left == right : left <= right) {
@@ -99,7 +103,10 @@ class Binder {
     std::set<Symbol> symbols = guard.left.symbols();
     symbols.merge(guard.right.symbols());
     fail("the plan needs ", guard.left, guard.equal ? " == " : " <= ", guard.right, " (for ",
-         guard.source, ")", origins_of(symbols), ". Compile it again with this batch as --example");
+         guard.source, ")", origins_of(symbols),
+         std::ranges::any_of(symbols, is_to_come)
+             ? ". If the model allows that, compile it again with --dim for these sizes"
+             : ". Compile it again with this batch as --example");
   }
 
  private:
@@ -136,6 +143,9 @@ class Binder {
       if (const auto found = origins_.find(symbol); found != origins_.end()) {
         text += concat(text.empty() ? ", and " : "; ", symbol.name(), " is ",
                        Size(symbol).evaluate(bindings_), " since ", found->second.subject());
+      } else if (const auto value = bindings_.find(symbol); value && is_data_size(symbol.name())) {
+        text += concat(text.empty() ? ", and " : "; ", symbol.name(), " is ", *value,
+                       " with these inputs");
       }
     }
     return text;

@@ -20,6 +20,8 @@ Entry::Entry(const Plan& plan, const Program& program, c10::Device device,
     }
     pauses_ = pauses;
   }
+  for (const ProgramPart& part : program.parts)
+    parts_.push_back(std::make_unique<Entry>(plan, part.program, device, standing_bytes));
 }
 
 const Buffer& Entry::buffer(BufferId id) const {
@@ -53,7 +55,8 @@ bool Entry::scales_loss() const {
 }
 
 bool Entry::has_effects() const {
-  return differentiates() || !ids(Role::update).empty() || !ids(Role::seed).empty();
+  return differentiates() || !ids(Role::update).empty() || !ids(Role::seed).empty() ||
+         !parts_.empty();
 }
 
 }  // namespace koila

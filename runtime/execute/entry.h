@@ -20,13 +20,15 @@ class Entry {
   [[nodiscard]] std::vector<BufferId> ids(Role role) const;
   [[nodiscard]] ScheduleCache& schedule_cache() { return schedule_cache_; }
   const Executable& executable(std::size_t schedule);
+  [[nodiscard]] Entry& part(std::size_t number) { return *parts_.at(number); }
 
   /// The loss is the caller's.
   [[nodiscard]] bool pauses() const { return pauses_; }
   [[nodiscard]] bool differentiates() const;
   /// Its backward part starts from Request::loss_scale, and not from 1.
   [[nodiscard]] bool scales_loss() const;
-  /// A call leaves the runner changed, so calls go one at a time.
+  /// Calls go one at a time, since each leaves the runner changed. So do those with parts, or what
+  /// one holds between them could starve another.
   [[nodiscard]] bool has_effects() const;
 
  private:
@@ -34,6 +36,7 @@ class Entry {
   c10::Device device_;
   ScheduleCache schedule_cache_;
   bool pauses_ = false;
+  std::vector<std::unique_ptr<Entry>> parts_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<Executable>> executables_;  // by schedule; null until one is chosen
 };

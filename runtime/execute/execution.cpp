@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/execute/binding.h"
 #include "runtime/execute/profile.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/support/fail.h"
@@ -73,6 +74,15 @@ void Execution::run_forward(const Request& request, const Weights& weights, Prof
     const Buffer& buffer = buffers[i];
     if (buffer.role == Role::input) {
       give(id, request.inputs.at(buffer.name), request.prepaid.contains(buffer.name));
+    } else if (buffer.role == Role::carried) {
+      const at::Tensor& tensor = request.carried.at(buffer.name);
+      if (tensor.scalar_type() != scalar_type_of(buffer.dtype) ||
+          std::cmp_not_equal(tensor.nbytes(), frame_.bytes(id))) {
+        fail("with these inputs, ", buffer.name, " is ", type_text(tensor.scalar_type()), " ",
+             tensor.sizes(), ", which cannot take the shape ",
+             shape_text(evaluate(buffer.shape, frame_.bindings())));
+      }
+      frame_.alias(id, tensor);
     } else if (buffer.role == Role::seed && is_floating(buffer.dtype)) {
       frame_.allocate(id);
       frame_.tensor(id).fill_(request.loss_scale);

@@ -26,6 +26,7 @@ struct Request {
   std::set<std::string> prepaid;  // inputs on the device that another budget counts
   std::function<void()> poll;     // it is called between kernels, and may throw
   Exchange exchange;
+  NamedTensors carried;  // from the program's parts, on whose accounts they are
 };
 
 struct StepGradients {
@@ -41,6 +42,7 @@ class Execution {
 
   [[nodiscard]] const std::shared_ptr<Account>& account() const { return account_; }
   [[nodiscard]] const Choice& choice() const { return choice_; }
+  [[nodiscard]] std::int64_t chunks() const { return chunks_; }
   /// For the backward entry, in the same schedule.
   void rechunk(const Choice& choice) { choice_ = choice; }
 

@@ -95,7 +95,12 @@ std::string profile_table(const Profile& profile, const CostModel& rates, std::s
   const auto op = [](const Call& call) { return call.op; };
   const auto node = [](const Call& call) { return call.source; };
   const auto kind = [](const Call& call) { return concat(call.op, " ", shapes_of(call)); };
-  const Trace predicted = trace(profile.setting.value(), profile.choice, rates);
+  Trace predicted = trace(profile.setting.value(), profile.choice, rates);
+  for (const auto& [setting, choice] : profile.parts) {
+    const Trace part = trace(setting, choice, rates);
+    predicted.events.insert(predicted.events.end(), part.events.begin(), part.events.end());
+    predicted.seconds += part.seconds;
+  }
   std::ostringstream out;
   out << std::fixed << std::setprecision(1) << profile.events.size() << " calls in " << total
       << " ms, where " << 1e3 * predicted.seconds << " ms were predicted\n";

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "runtime/cost/simulate.h"
@@ -27,6 +28,7 @@ struct Profile {
   /// What the step ran with.
   std::optional<Setting> setting;
   Choice choice;
+  std::vector<std::pair<Setting, Choice>> parts;  // the same, for each that ran before it
 };
 
 /// Time and memory by operator, then the `rows` slowest nodes and the `rows` slowest calls. Beside

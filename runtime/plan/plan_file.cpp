@@ -116,9 +116,16 @@ Json write(const Schedule& schedule) {
 }
 
 Json write(const Program& program) {
-  return {{"buffers", write_all(program.buffers)},
-          {"guards", write_all(program.guards)},
-          {"schedules", write_all(program.schedules)}};
+  Json json{{"buffers", write_all(program.buffers)},
+            {"guards", write_all(program.guards)},
+            {"schedules", write_all(program.schedules)}};
+  for (const ProgramPart& part : program.parts) {
+    Json own = write(part.program);
+    own["next"] = part.next;
+    if (part.otherwise) own["otherwise"] = *part.otherwise;
+    json["parts"].push_back(std::move(own));
+  }
+  return json;
 }
 
 template <class Integer>
@@ -134,11 +141,19 @@ Integer integer(const Json& json) {
 class Reader {
  public:
   Program program(const Json& json) {
-    return {all(json.at("buffers"), &Reader::buffer), all(json.at("guards"), &Reader::guard),
-            all(json.at("schedules"), &Reader::schedule)};
+    Program read{all(json.at("buffers"), &Reader::buffer), all(json.at("guards"), &Reader::guard),
+                 all(json.at("schedules"), &Reader::schedule)};
+    if (json.contains("parts")) read.parts = all(json["parts"], &Reader::part);
+    return read;
   }
 
  private:
+  ProgramPart part(const Json& json) {
+    ProgramPart read{program(json), integer<std::size_t>(json.at("next"))};
+    if (json.contains("otherwise")) read.otherwise = integer<std::size_t>(json["otherwise"]);
+    return read;
+  }
+
   template <class Item>
   std::vector<Item> all(const Json& json, Item (Reader::*read)(const Json&)) {
     if (!json.is_array()) fail("a list is missing");

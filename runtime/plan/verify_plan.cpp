@@ -1,12 +1,15 @@
 #include "runtime/plan/verify_plan.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
 #include "runtime/plan/lifetimes.h"
 #include "runtime/plan/machine.h"
+#include "runtime/plan/parts.h"
 #include "runtime/plan/ranks.h"
+#include "runtime/plan/role.h"
 #include "runtime/plan/spill.h"
 #include "runtime/support/fail.h"
 
@@ -18,10 +21,10 @@ constexpr std::size_t kMaxRank = 32;
 class ProgramVerifier {
  public:
   ProgramVerifier(const Plan& plan, const Program& program)
-      : program_(program), can_spill_(!plan.spill.empty()) {
+      : plan_(plan), program_(program), can_spill_(!plan.spill.empty()) {
     known_ = {threads_symbol(), portable_symbol(), cuda_symbol()};
     for (const auto& [name, hint] : plan.hints) {
-      if (hint < 0 || (name.starts_with('$') && !is_rank_hint(name)))
+      if (hint < 0 || (name.starts_with('$') && !is_rank_hint(name) && !is_data_size(name)))
         fail("the hint for '", name, "' is not allowed");
       known_.insert(Symbol(name));
     }
@@ -47,9 +50,33 @@ class ProgramVerifier {
     for (const Guard& guard : program_.guards) check({guard.left, guard.right});
     if (program_.schedules.empty()) fail("a program has no schedule");
     for (const Schedule& schedule : program_.schedules) check(schedule);
+    for (const ProgramPart& part : program_.parts) check(part);
   }
 
  private:
+  void check(const ProgramPart& part) const {
+    if (!part.program.parts.empty()) fail("a part has parts");
+    if (stage_of(plan_) || !shares_of(plan_).empty()) fail("a plan for several ranks has parts");
+    if (std::max(part.next, part.otherwise.value_or(0)) > program_.parts.size())
+      fail("a part goes on to one that does not exist");
+    std::map<std::string_view, const Buffer*> weights;
+    for (const Buffer& buffer : program_.buffers) {
+      if (is_weight(buffer.role)) weights[buffer.name] = &buffer;
+    }
+    for (const Buffer& buffer : part.program.buffers) {
+      const auto found = weights.find(buffer.name);
+      const bool is_shared = found != weights.end() && found->second->spilled == buffer.spilled;
+      const bool is_number = buffer.name == kCondition || is_data_size(buffer.name);
+      const bool suits =
+          buffer.role == Role::output
+              ? !buffer.spilled &&
+                    (!is_number || (buffer.shape.empty() && buffer.dtype == DType::i64))
+              : is_given(buffer.role) && (is_shared || !is_weight(buffer.role));
+      if (!suits) fail("a part cannot have the buffer '", buffer.name, "'");
+    }
+    ProgramVerifier(plan_, part.program).run();
+  }
+
   void check(const Shape& shape) const {
     for (const Size& size : shape) {
       for (const Symbol& symbol : size.symbols()) {
@@ -115,6 +142,7 @@ class ProgramVerifier {
     }
   }
 
+  const Plan& plan_;
   const Program& program_;
   bool can_spill_;
   std::set<Symbol> known_;

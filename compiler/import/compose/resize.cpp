@@ -97,6 +97,14 @@ Size scaled_size(Builder& builder, const Size& size, double scale) {
     const Size common = gcd(Size(whole), Size(kDenominator));
     return floor_div(size * floor_div(whole, common), floor_div(kDenominator, common));
   }
+  // A float that is a hair above 1/n divides by n, until the hair amounts to an element.
+  if (const double n = std::round(1 / scale);
+      !size.constant() && n > 1 && n < 1e9 && scale * n > 1) {
+    const auto divisor = static_cast<std::int64_t>(n);
+    const auto longest = static_cast<std::int64_t>(std::min(0.5 * n / (scale * n - 1), 1e18));
+    const std::optional<Size> quotient = divide_exactly(size, divisor);
+    if (quotient && scale * n < 1 + 1e-6 && builder.assume_at_most(size, longest)) return *quotient;
+  }
   const double scaled = static_cast<double>(fixed(builder, size)) * scale;
   if (scaled > 1e18) fail("a size of ", size, " cannot be scaled by ", scale);
   return static_cast<std::int64_t>(scaled);

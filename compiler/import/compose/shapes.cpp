@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/plan/parts.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -11,6 +12,7 @@ Expr value_of(Builder& builder, const Size& size, DType dtype) {
 }
 
 std::int64_t fixed(Builder& builder, const Size& size) {
+  if (has_data_size(size)) fail("it needs a fixed size, and ", size, " depends on the data");
   const std::int64_t value = builder.hint(size);
   builder.require_equal(size, value);
   return value;

@@ -8,6 +8,7 @@
 #include "compiler/import/compose/opaque.h"
 #include "compiler/import/context/intent.h"
 #include "compiler/ir/operator.h"
+#include "runtime/plan/parts.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -31,6 +32,14 @@ bool is_small(const Type& type, std::int64_t limit) {
 /// A weight that comes without its elements, since its owner may change them between calls.
 bool is_borrowed(const Graph& graph, const Leaf& leaf) {
   return leaf.data.bytes.empty() && bytes_of(graph.type(leaf.value)) != 0;
+}
+
+/// A slice's bound with no guard on the size, if its sign is known.
+std::optional<Size> clamped_bound(const Size& bound, const Size& size) {
+  if (bound.constant() >= kEndless) return size;
+  if (bound.constant().value_or(0) <= -kEndless) return 0;
+  if (provably_at_most(0, bound)) return min(bound, size);
+  return provably_at_most(bound, -1) ? std::optional(max(bound + size, 0)) : std::nullopt;
 }
 
 }  // namespace
@@ -102,7 +111,8 @@ bool ImportContext::try_fold(const Node& node, std::int64_t limit, bool assume) 
   auto results = fold(*this, node, operands, assume);
   if (!results) return false;
   for (std::size_t i = 0; i < results->size(); ++i) {
-    known_.try_emplace(node.results[i], std::move((*results)[i]));
+    if (known_.try_emplace(node.results[i], std::move((*results)[i])).second && assume)
+      assumed_.push_back(node.results[i]);
   }
   return true;
 }
@@ -135,7 +145,9 @@ const Elements& ImportContext::elements(Expr x) {
     if (!try_fold(node, kMaxElements, true)) {
       // A tensor can only be worked out now if its sizes are known now.
       for (const Size& size : graph().type(node.results[0]).shape) {
-        if (const auto symbol = size.symbol(); symbol && !depends_on_data(size)) fixed(*this, size);
+        if (const auto symbol = size.symbol();
+            symbol && !depends_on_data(size) && !has_data_size(size))
+          fixed(*this, size);
       }
       fail("it needs a size or a setting that ", node.op->name, " at ", node.source,
            " computes, which cannot be done before the model runs");
@@ -181,6 +193,79 @@ double ImportContext::number(Expr x) {
   return numbers(x)[0];
 }
 
+bool ImportContext::needs_data(Expr x) {
+  if (known(x) != nullptr) return false;
+  const auto is_from_data = [](const Scalar& element) {
+    const Size* size = std::get_if<Size>(&element);
+    return size != nullptr && has_data_size(*size);
+  };
+  std::unordered_set<ValueId> seen;
+  for (std::vector<ValueId> pending{x.id}; !pending.empty();) {
+    const ValueId value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (const auto found = known_.find(value); found != known_.end()) {
+      // To work on from such a size could take a guess about it.
+      if (std::ranges::any_of(found->second, is_from_data)) return true;
+    } else if (const Leaf* leaf = leaf_of((*this)[value])) {
+      if (!is_weight(leaf->role)) return true;
+    } else if (std::ranges::any_of(graph().type(value).shape, has_data_size)) {
+      return true;
+    } else {
+      std::ranges::copy(producer(value)->operands, std::back_inserter(pending));
+    }
+  }
+  return false;
+}
+
+std::optional<std::int64_t> ImportContext::in_example(Expr x) {
+  std::unordered_map<ValueId, Elements> values;
+  std::set<std::size_t> needed;
+  for (std::vector<ValueId> pending{x.id}; !pending.empty();) {
+    const ValueId value = pending.back();
+    pending.pop_back();
+    if (!is_small(graph().type(value), kFewElements)) return std::nullopt;
+    if (const Elements* found = known((*this)[value])) {
+      for (Scalar& element : values[value] = *found) {
+        if (const Size* size = std::get_if<Size>(&element)) element = Size(hint(*size));
+      }
+    } else if (const Leaf* leaf = leaf_of((*this)[value])) {
+      const auto data = options().example_data.find(leaf->name);
+      if (leaf->role != Role::input || data == options().example_data.end() ||
+          bytes_of(graph().type(value)) != std::ssize(data->second.bytes)) {
+        return std::nullopt;
+      }
+      const StoredTensor tensor{graph().type(value), data->second};
+      Elements& elements = values[value] = {};
+      for (std::int64_t i = 0; i < count_of(tensor); ++i) elements.push_back(element_of(tensor, i));
+    } else if (needed.insert(position_of(value).value()).second) {
+      std::ranges::copy(producer(value)->operands, std::back_inserter(pending));
+    }
+  }
+  for (const std::size_t position : needed) {
+    const Node& node = graph().nodes[position];
+    std::vector<const Elements*> operands;
+    operands.reserve(node.operands.size());
+    for (const ValueId operand : node.operands) operands.push_back(&values.at(operand));
+    auto results = fold(*this, node, operands, false);
+    if (!results) return std::nullopt;
+    for (std::size_t i = 0; i < results->size(); ++i) values[node.results[i]] = (*results)[i];
+  }
+  return hint(std::get<Size>(values.at(x.id).at(0)));
+}
+
+Size ImportContext::read_size(Expr x, std::int64_t hint) {
+  if (!needs_data(x)) return size(x);
+  const auto earlier = control_.read_before([&](ValueId id) { return same_recipe(id, x.id); });
+  return earlier ? *earlier : control_.read(x, in_example(x).value_or(hint));
+}
+
+std::size_t ImportContext::end_block(std::optional<Expr> condition) {
+  catch_up();
+  for (const ValueId value : std::exchange(assumed_, {})) known_.erase(value);
+  return condition ? control_.end_block(*condition) : control_.end_block();
+}
+
 void ImportContext::pools_batch() {
   if (free_batch_) free_batch_->allow(source());
 }
@@ -215,13 +300,30 @@ bool ImportContext::same_recipe(ValueId a, ValueId b) {
   return true;
 }
 
-std::vector<Expr> ImportContext::nonzero(Expr x) {
-  const Expr mask = flatten(cast(x, DType::boolean), 0, x.rank());
+Expr ImportContext::positions_of_true(Expr mask) {
+  const Expr ones = cast(mask, DType::i64);
+  const Expr total = reshape(sum(ones, {0}), {});
+  const auto earlier = control_.read_before([&](ValueId id) { return same_recipe(id, total.id); });
+  const Size count =
+      earlier ? *earlier : control_.read(total, in_example(total).value_or(hint(mask.size(0))));
+  // The false elements go to one more place, which is cut off.
+  const Expr places = where(mask, cumsum(ones, 0) - 1.0, value_of(*this, count));
+  const Expr packed =
+      scatter_add(full(*this, {count + 1}, DType::i64, 0), 0, places, arange(*this, mask.size(0)));
+  return narrow(packed, 0, 0, count);
+}
+
+Expr ImportContext::selected_by(Expr mask) {
   // Models index several tensors by one mask, and the results must have one size.
   auto selection = std::ranges::find_if(
       selections_, [&](const Selection& earlier) { return same_recipe(earlier.mask, mask.id); });
   if (selection == selections_.end()) selection = selections_.insert(selection, select_true(mask));
-  Expr rest = (*this)[selection->stand_in];
+  return (*this)[selection->stand_in];
+}
+
+std::vector<Expr> ImportContext::nonzero(Expr x) {
+  const Expr mask = flatten(cast(x, DType::boolean), 0, x.rank());
+  Expr rest = options().counts_rows ? positions_of_true(mask) : selected_by(mask);
   std::vector<Expr> coordinates(std::max(x.rank(), 1));
   for (int dim = x.rank() - 1; dim > 0; --dim) {
     Expr size = value_of(*this, x.size(dim));
@@ -242,6 +344,11 @@ bool ImportContext::depends_on_data(const Size& size) const {
 Expr ImportContext::range_of(Expr x, int dim, const Size& start, const Size& end,
                              std::int64_t step) {
   const Size size = x.size(dim);
+  if (step == 1 && std::ranges::any_of(Shape{size, start, end}, has_data_size)) {
+    const std::optional<Size> from = clamped_bound(start, size);
+    const std::optional<Size> to = clamped_bound(end, size);
+    if (from && to) return narrow(x, dim, *from, max(*to - *from, 0));
+  }
   const bool whole = start == 0 && end.constant() >= kEndless;
   if (whole || step != 1 || !depends_on_data(size) || !start.constant() || !end.constant())
     return slice(x, dim, start, end, step);
@@ -311,6 +418,11 @@ void ImportContext::remove_unread() {
   for (const Named& update : g.updates) read[index(update.value)] = true;
   for (const Selection& selection : selections_)
     read[index(selection.mask)] = read[index(selection.total)] = true;
+  for (const BasicBlock& block : control_.blocks()) {
+    for (const auto* list : {&block.reads, &block.assignments}) {
+      for (const Named& named : *list) read[index(named.value)] = true;
+    }
+  }
   for (auto node = g.nodes.rbegin(); node != g.nodes.rend(); ++node) {
     if (std::ranges::none_of(node->results, is_read)) continue;
     for (const ValueId operand : node->operands) read[index(operand)] = true;
@@ -379,10 +491,14 @@ void ImportContext::resolve_or_leave_out() {
 
 void ImportContext::finish() {
   catch_up();
+  if (control_.is_used() && free_batch_) fail("its sizes or branches depend on the data");
+  if (control_.is_used() && !selections_.empty())
+    fail("the rows that masks select must be counted");
   if (free_batch_) free_batch_->prove(graph());
   make_literals();
   if (!selections_.empty()) resolve_or_leave_out();
   remove_unread();
+  control_.finish();
   if (const std::string text = opaque_note(graph()); !text.empty()) note(text);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compiler/import/compose/shapes.h"
+#include "compiler/import/context/control_builder.h"
 #include "compiler/import/context/fold.h"
 #include "compiler/import/context/free_batch.h"
 #include "compiler/import/context/selection.h"
@@ -20,7 +21,8 @@ namespace koila {
 /// over.
 class ImportContext : public Builder {
  public:
-  ImportContext(Graph& graph, const ImportOptions& options) : Builder(graph), options_(&options) {}
+  ImportContext(Graph& graph, const ImportOptions& options, SizeFindings findings = {})
+      : Builder(graph), options_(&options), control_(*this, std::move(findings), options.dims) {}
 
   [[nodiscard]] const ImportOptions& options() const { return *options_; }
 
@@ -52,6 +54,15 @@ class ImportContext : public Builder {
   Size size(Expr x);
   double number(Expr x);
 
+  /// True if the elements cannot be known until the plan runs.
+  bool needs_data(Expr x);
+  /// `size`, or one that the plan reads when it has run this far. That must not be negative. It is
+  /// tuned for `hint`, unless the user or the example says otherwise.
+  Size read_size(Expr x, std::int64_t hint);
+  ControlBuilder& control() { return control_; }
+  /// ControlBuilder::end_block. What was assumed in one block need not hold in the next.
+  std::size_t end_block(std::optional<Expr> condition = {});
+
   /// From here on, `batch` stands for a size that the file has as the constant `exported`.
   void free_batch(Symbol batch, std::int64_t exported) {
     free_batch_.emplace(graph(), batch, exported);
@@ -65,6 +76,8 @@ class ImportContext : public Builder {
   /// `cat`, of parts that may have the exported batch size.
   Expr join(std::vector<Expr> parts, int dim);
 
+  /// Of a vector of truth values. The plan reads how many there are.
+  Expr positions_of_true(Expr mask);
   /// For each dimension, the coordinates of the elements that are not 0.
   std::vector<Expr> nonzero(Expr x);
   /// `slice`, also of rows whose number depends on the data.
@@ -90,6 +103,9 @@ class ImportContext : public Builder {
   const Elements* stored(ValueId value, std::int64_t limit);
   /// True if the same nodes make both from the same values.
   bool same_recipe(ValueId a, ValueId b);
+  /// Of an integer scalar, if it follows from small inputs alone.
+  std::optional<std::int64_t> in_example(Expr x);
+  Expr selected_by(Expr mask);
   void make_literals();
   void remove_unread();
   [[nodiscard]] bool depends_on_data(const Size& size) const;
@@ -97,11 +113,13 @@ class ImportContext : public Builder {
   void resolve_or_leave_out();
 
   const ImportOptions* options_;
+  ControlBuilder control_;
   std::unordered_set<std::string> names_;
   std::unordered_set<ValueId> statistics_;
   std::unordered_map<ValueId, std::size_t> leaves_;
 
   std::unordered_map<ValueId, Elements> known_;
+  std::vector<ValueId> assumed_;  // those of them that this block's guards stand for
   std::optional<FreeBatch> free_batch_;
   std::vector<Selection> selections_;
   std::size_t leaves_seen_ = 0;

@@ -6,6 +6,7 @@
 #include "compiler/import/context/baked_batch.h"
 #include "compiler/import/context/intent.h"
 #include "compiler/ir/operator.h"
+#include "runtime/plan/parts.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -168,6 +169,7 @@ Interface interface_of(const std::vector<DeclaredInput>& inputs, const ImportOpt
   Interface interface;
   for (const DeclaredInput& input : inputs) add_input(interface, input, options);
   for (const auto& [name, size] : options.dims) {
+    if (is_data_size(name)) continue;
     auto found = std::ranges::find(interface.unknowns, name, &Unknown::spelling);
     if (found == interface.unknowns.end()) {
       found = std::ranges::find(interface.unknowns, name.substr(0, name.find('?')), &Unknown::name);
@@ -336,10 +338,14 @@ void note_sizes(const Interface& interface, Builder& builder) {
 }
 
 Graph settle(Interface interface, const ImportOptions& options, const Translate& translate) {
-  while (true) {  // each round removes a symbol, gives one its size, or lets one be 0
+  SizeFindings findings;
+  // Each round removes a symbol, lets one be 0, or finds something out about one.
+  for (std::size_t round = 0;; ++round) {
+    if (round > 4 * kMaxSymbols) fail("the model's sizes depend on each other in too many ways");
     Graph graph;
     graph.hints = hints_for(interface);
-    ImportContext context(graph, options);
+    // They are in terms of the inputs' symbols, so they last only while those do.
+    ImportContext context(graph, options, std::exchange(findings, {}));
     check_given(interface, context);
     std::vector<Expr> inputs;
     for (const Input& input : interface.inputs) {
@@ -349,7 +355,15 @@ Graph settle(Interface interface, const ImportOptions& options, const Translate&
     if (interface.exported_batch) context.free_batch(Symbol(kBatch), *interface.exported_batch);
     try {
       translate(context, inputs);
+    } catch (const ReadAgain&) {
+      findings.changing = context.control().findings().changing;
+      continue;
     } catch (const SymbolIsFixed& fixed) {
+      if (has_data_size(Size(fixed.symbol) - fixed.value)) {
+        findings = context.control().findings();
+        findings.equate(fixed.symbol, fixed.value, context.source());
+        continue;
+      }
       if (interface.exported_batch && fixed.symbol == Symbol(kBatch)) {
         fail("the node ", context.source(), " needs a batch of ", fixed.value);
       }

@@ -7,6 +7,7 @@
 
 #include "compiler/import/context/intent.h"
 #include "compiler/import/onnx/call.h"
+#include "compiler/import/onnx/data_sizes.h"
 #include "compiler/import/onnx/repairs.h"
 #include "compiler/import/onnx/weights.h"
 
@@ -109,7 +110,10 @@ std::optional<Pruned> prune_unsupported(OnnxModel& model, const std::string& fai
 /// first state of zeros. Where one meets the free batch, the node is tried with it made free too.
 Results import_at_any_batch(OnnxCall& call) {
   constexpr int kLeadingDims = 2;
-  const auto importer = onnx_table().at(full_name(call.node));
+  const auto importer = [](OnnxCall& c) {
+    const std::optional<Results> results = import_data_sizes(c);
+    return results ? *results : onnx_table().at(full_name(c.node))(c);
+  };
   const std::vector<OnnxValue> given = call.values;
   for (int dim = 0;;) {
     try {
@@ -372,9 +376,14 @@ Graph translate(OnnxModel model, const ImportOptions& options, const std::string
   return build_graph(model.inputs, options, append, FixedBatch::freed_if_proved);
 }
 
-}  // namespace
+bool has_operator(const OnnxModel& model, const std::string& op) {
+  bool found = false;
+  for (const OnnxNode& root : model.graph.nodes)
+    visit_within(model, root, [&](const OnnxNode& node) { found = found || node.op == op; });
+  return found;
+}
 
-Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
+Graph translate_or_prune(const OnnxModel& model, const ImportOptions& options) {
   const std::string suppression = "NonMaxSuppression";
   try {
     return translate(model, options);
@@ -382,12 +391,7 @@ Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
     throw;
   } catch (const Error& error) {
     // What a detector does to its boxes must not stand in the way of its losses.
-    bool suppresses = false;
-    for (const OnnxNode& root : model.graph.nodes) {
-      visit_within(model, root,
-                   [&](const OnnxNode& node) { suppresses |= node.op == suppression; });
-    }
-    if (!suppresses) throw;
+    if (!has_operator(model, suppression)) throw;
     try {
       return translate(model, options, suppression, error.what());
     } catch (const IntentError&) {
@@ -396,6 +400,21 @@ Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
       fail(error.what());
     }
   }
+}
+
+}  // namespace
+
+Graph import_onnx(const OnnxModel& model, const ImportOptions& options) {
+  // Rows that stay in their places are the first choice, since chunks of the batch pass through.
+  try {
+    return translate_or_prune(model, options);
+  } catch (const Error&) {
+    const auto has = [&](const char* op) { return has_operator(model, op); };
+    if (!has("NonZero") && !has("Compress") && !has("NonMaxSuppression")) throw;
+  }
+  ImportOptions counting = options;
+  counting.counts_rows = true;
+  return translate_or_prune(model, counting);
 }
 
 std::vector<std::string> onnx_operators() {

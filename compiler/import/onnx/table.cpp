@@ -1,4 +1,5 @@
 #include "compiler/import/onnx/call.h"
+#include "compiler/import/onnx/data_sizes.h"
 
 namespace koila {
 
@@ -7,6 +8,7 @@ const OnnxTable& onnx_table() {
     OnnxTable table;
     add_onnx_attention(table);
     add_onnx_control(table);
+    add_onnx_data_sizes(table);
     add_onnx_fused_attention(table);
     add_onnx_fused_layers(table);
     add_onnx_indexing(table);

@@ -56,8 +56,18 @@ def compare(case, step, expected):
             torch.testing.assert_close(got, wanted)
 
 
+def store(model, protos, names):
+    for name in names:
+        model.graph.initializer.append(protos.pop(name))
+        model.graph.initializer[-1].name = name
+
+
+def sizes_among(protos):
+    return [name for name, x in protos.items() if x.data_type == TensorProto.INT64]
+
+
 def run_whole(koila, model, protos, mode):
-    """Inputs that must be known to compile, such as shapes and axes, become initializers."""
+    """Inputs that must be known to compile, such as axes, become initializers."""
     path = koila.folder / "model.onnx"
     while True:
         onnx.save(model, path)
@@ -66,10 +76,12 @@ def run_whole(koila, model, protos, mode):
             return path, inputs, koila.run(path, inputs, **mode)
         except RefusalError as refusal:
             needed = re.search(r"depends on the values in '(\w+)'", str(refusal))
-            if not needed or needed[1] not in protos:
+            if needed and needed[1] in protos:
+                store(model, protos, [needed[1]])
+            elif "depends on the data" in str(refusal) and sizes_among(protos):
+                store(model, protos, sizes_among(protos))
+            else:
                 raise
-            model.graph.initializer.append(protos.pop(needed[1]))
-            model.graph.initializer[-1].name = needed[1]
 
 
 def check(koila, case, splits):
@@ -85,8 +97,14 @@ def check(koila, case, splits):
     expected = {x.name: to_torch(proto) for x, proto in wanted}
     training = {"forward": True, "grad_inputs": [x.name for x in graph.input[:1]]}
     mode = training if "training" in case.name else {"inference": True}
+    protos = {x.name: proto for x, proto in given}
     try:
-        path, inputs, step = run_whole(koila, model, {x.name: proto for x, proto in given}, mode)
+        path, inputs, step = run_whole(koila, model, protos, mode)
+        # Sizes that the plan reads take other code than those in the file, so both are checked.
+        if any("depend on the data" in note for note in step.notes) and sizes_among(protos):
+            compare(case, step, expected)
+            store(model, protos, sizes_among(protos))
+            path, inputs, step = run_whole(koila, model, protos, mode)
     except RefusalError as refusal:
         return str(refusal).split(".onnx: ")[-1]
     compare(case, step, expected)

@@ -100,6 +100,21 @@ def test_minilm_training(squeezed, minilm):
         assert_near(name, step.tensors[f"grad/{name}"], wanted, 1e-2 * largest)
 
 
+@pytest.mark.parametrize("voice", [slow("ljspeech"), slow("john")])
+def test_a_piper_voice(koila, voice):
+    file = f"en/en_US/{voice}/medium/en_US-{voice}-medium.onnx"
+    path = Path(hf_hub_download("rhasspy/piper-voices", file))
+    torch.manual_seed(0)
+    inputs = {
+        "input": torch.randint(3, 60, (2, 80)),
+        "input_lengths": torch.tensor([80, 50]),
+        "scales": torch.tensor([0.0, 1.0, 0.0]),
+    }
+    (wanted,) = session_of(path).run(None, {name: x.numpy() for name, x in inputs.items()})
+    step = koila.run(path, inputs, inference=True, budget="80MiB")
+    assert (step.tensors["output/output"] - wanted).norm() < 1e-3 * np.linalg.norm(wanted)
+
+
 class ResNet(nn.Module):
     def __init__(self):
         import timm

@@ -24,6 +24,9 @@
 namespace koila {
 namespace {
 
+/// Enough for an input that is a shape.
+constexpr std::int64_t kSmallExampleBytes = 256;
+
 std::string default_device() {
 #ifdef KOILA_CUDA
   if (free_gpu_memory(0)) return "cuda";
@@ -141,6 +144,10 @@ Compilation compile(const std::filesystem::path& model, const CompileOptions& op
     const SafetensorsReader example(options.example);
     for (const TensorEntry& entry : example.entries()) {
       importing.example[entry.name] = {entry.dtype, {entry.shape.begin(), entry.shape.end()}};
+      if (entry.bytes > kSmallExampleBytes) continue;
+      std::vector<std::byte> bytes(entry.bytes);
+      example.read(entry, bytes);
+      importing.example_data[entry.name] = make_blob(std::move(bytes));
     }
     if (importing.example.contains("target"))
       planning.objective.target = importing.example["target"];

@@ -124,6 +124,7 @@ void print_plan(std::ostream& out, const Plan& plan, const Budget& budget,
   const auto number = stage_of(plan);
   const Setting setting{plan, plan.main, hints_of(plan), this_machine(plan.device != "cpu")};
   const Choice choice = choose(setting, plan.budget_bytes);
+  const std::int64_t peak = std::max(choice.peak_bytes, peak_of_parts(setting, plan.budget_bytes));
   const std::int64_t floor = floor_bytes(setting);
   const auto line = [&](std::string_view label, const std::string& text) {
     out << "  " << std::left << std::setw(10) << label << printable(text) << '\n';
@@ -144,12 +145,14 @@ void print_plan(std::ostream& out, const Plan& plan, const Budget& budget,
     line("share", concat(Size(share.length).evaluate(setting.sizes), " of ", share.whole.name(),
                          " for each of ", counted(plan.hints.at(ranks_symbol().name()), "rank")));
   }
-  line("peak", concat(format_bytes(choice.peak_bytes), " with chunking, ",
+  line("peak", concat(format_bytes(peak), " with chunking, ",
                       format_bytes(bytes_without_chunking(setting, choice)),
                       " without; the floor is ", format_bytes(floor)));
+  if (!plan.main.parts.empty())
+    line("first", counted(std::ssize(plan.main.parts), "part") + ", for what depends on the data");
   line("chunks",
        number ? "the stages agree on them for each batch" : describe_chunks(setting, choice));
-  if (!number) line("time", describe_time(setting, choice));
+  if (!number && plan.main.parts.empty()) line("time", describe_time(setting, choice));
   if (const std::string spilled = describe_spilled(setting, choice); !spilled.empty()) {
     line("spills", spilled);
     line("moves", describe_traffic(setting, choice));

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "koila/error.h"
+#include "runtime/cost/placement.h"
 #include "tools/driver/report/report.h"
 
 namespace koila {
@@ -22,7 +23,7 @@ const Guard* broken_guard(const Setting& setting, bool equalities) {
 /// None where the sizes make no sense: a tensor is negative, or too large to count.
 std::optional<std::int64_t> floor_of(const Setting& setting, bool equalities) {
   try {
-    if (broken_guard(setting, equalities) == nullptr) return leanest(setting).peak_bytes;
+    if (broken_guard(setting, equalities) == nullptr) return floor_with_parts(setting);
     return std::nullopt;
   } catch (const Error&) {
     return std::nullopt;

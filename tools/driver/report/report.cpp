@@ -186,7 +186,7 @@ Json report_of(const Plan& plan, std::int64_t budget) {
               {"sizes", plan.hints},
               {"notes", plan.notes},
               {"budget_bytes", budget},
-              {"peak_bytes", choice.peak_bytes},
+              {"peak_bytes", std::max(choice.peak_bytes, peak_of_parts(setting, budget))},
               {"unchunked_peak_bytes", plan.unchunked_peak_bytes},
               {"floor_bytes", floor_bytes(setting)},
               {"seconds", traced.seconds},

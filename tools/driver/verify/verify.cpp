@@ -11,6 +11,7 @@
 
 #include "runtime/api/process.h"
 #include "runtime/api/run_plan.h"
+#include "runtime/cost/placement.h"
 #include "runtime/execute/tensor_file.h"
 #include "runtime/kernels/tensor_types.h"
 #include "runtime/plan/plan_file.h"
@@ -28,7 +29,7 @@ constexpr double kTolerance = 1e-3;
 constexpr double kTolerance16Bit = 5e-2;
 constexpr double kMostNoise = 0.1;  // a larger error is never put down to rounding
 
-std::int64_t floor_of(const Plan& plan) { return leanest(setting_of(plan)).peak_bytes; }
+std::int64_t floor_of(const Plan& plan) { return floor_with_parts(setting_of(plan)); }
 
 WeightSource weights_in(const Compiled& compiled) {
   return [&compiled](const Buffer& buffer, const at::Tensor& into) {

@@ -68,7 +68,7 @@ TEST_CASE("an example must suit the input") {
   CHECK(refusal_of(model, {.example = {{"x", f32({9})}}}).c_str() == Contains("f32[9]"));
 }
 
-TEST_CASE("a branch on a size is taken under a guard, and one on data is refused") {
+TEST_CASE("a branch on a size is taken under a guard, and one on data cannot train") {
   const auto branch = [](const std::string& value) {
     return onnx_bytes("g (int64[batch] x) => (int64[] y) { " + value + R"(
       ten = Constant<value_int = 10>()
@@ -81,7 +81,8 @@ TEST_CASE("a branch on a size is taken under a guard, and one on data is refused
   CHECK(graph.nodes.back().op->name == "aten::abs");
   REQUIRE(graph.guards.size() == 1);
   CHECK((graph.guards[0].right - graph.guards[0].left).text() == "batch - 10");
-  CHECK(refusal_of(branch("n = ReduceMax(x)")).c_str() == Contains("depends on the values in 'x'"));
+  CHECK(refusal_of(branch("n = ReduceMax(x)")).c_str() == Contains("only with --inference"));
+  CHECK(load_bytes(branch("n = ReduceMax(x)"), {.inference = true}).control != nullptr);
 }
 
 TEST_CASE("a fixed batch is freed only if samples do not mix") {
@@ -135,8 +136,8 @@ TEST_CASE("an output whose size depends on the data comes with its size, unless 
   CHECK(graph.outputs.back().name == "y$size1");
   CHECK(graph.hints.size() == 1);
   CHECK(load_bytes(both, {.scored = true}).outputs.size() == 1);
-  CHECK(refusal_of(onnx_bytes("g (float[n] x) => (int64[] y) " + body), {.scored = true}).c_str() ==
-        Contains("the size of y depends on the data"));
+  CHECK(output_of(load_bytes(onnx_bytes("g (float[n] x) => (int64[] y) " + body),
+                             {.scored = true})) == "i64[1, $data1]");
 }
 
 }  // namespace
