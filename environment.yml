@@ -16,4 +16,5 @@ dependencies:
   - ninja=1.13.2
   - nlohmann_json=3.12.0
   - onednn=3.13.4=omp*
+  - sysroot_linux-64=2.28  # the glibc of torch's own wheels
   - xxhash=0.8.3
