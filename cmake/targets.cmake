@@ -47,14 +47,9 @@ function(koila_switch file macro condition)
   endif()
 endfunction()
 
-# Gives TARGET a SOURCE that includes ONNX's headers. It is compiled without LibTorch's, since those
-# from PyPI hold another protobuf.
-function(koila_onnx_source target source)
-  find_package(ONNX REQUIRED)
-  add_library(${target}_protobuf OBJECT)
-  koila_sources(${target}_protobuf ${source})
-  target_compile_definitions(${target}_protobuf PRIVATE _GLIBCXX_ASSERTIONS)
-  target_compile_options(${target}_protobuf PRIVATE $<$<CONFIG:Release>:-O1>)
-  target_link_libraries(${target}_protobuf PRIVATE ONNX::onnx protobuf::libprotobuf)
-  target_link_libraries(${target} PRIVATE ${target}_protobuf)
+# A layer of code that includes ONNX's headers. It must not see LibTorch's, since those from PyPI
+# hold another protobuf.
+function(koila_onnx_layer name)
+  koila_layer(${name} ${ARGN} USES koila_onnx)
+  target_compile_options(koila_${name} PRIVATE $<$<CONFIG:Release>:-O1> -fvisibility-inlines-hidden)
 endfunction()

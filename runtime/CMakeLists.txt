@@ -8,14 +8,8 @@ if(KOILA_ONEDNN)
   endif()
 endif()
 
-# One header of xxHash. Like the other two libraries of headers, a wheel fetches it if it must.
 find_path(KOILA_XXHASH_INCLUDE xxhash.h)
-if(NOT KOILA_XXHASH_INCLUDE AND SKBUILD)
-  FetchContent_Declare(xxhash GIT_REPOSITORY https://github.com/Cyan4973/xxHash.git GIT_TAG v0.8.3
-                       GIT_SHALLOW ON)
-  FetchContent_MakeAvailable(xxhash)
-  set(KOILA_XXHASH_INCLUDE ${xxhash_SOURCE_DIR})
-elseif(NOT KOILA_XXHASH_INCLUDE)
+if(NOT KOILA_XXHASH_INCLUDE)
   message(FATAL_ERROR "Koila needs xxhash.h, of xxHash 0.8 or later (libxxhash-dev on Debian). "
                       "Install it, or name its folder in KOILA_XXHASH_INCLUDE")
 endif()
@@ -50,20 +44,33 @@ foreach(layer support shape io plan cost)
 endforeach()
 target_link_libraries(koila_runtime PUBLIC torch PRIVATE
   koila_kernels koila_memory koila_collectives koila_execute koila_distributed koila_api)
+if(KOILA_ONEDNN)
+  target_link_libraries(koila_runtime PRIVATE koila_onednn)
+endif()
 target_include_directories(koila_runtime INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(koila_runtime PUBLIC cxx_std_20)
 # LibTorch keeps a pointer to the allocator in this library, so it must never be unloaded.
-target_link_options(koila_runtime PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+target_link_options(koila_runtime PRIVATE LINKER:-z,nodelete)
 target_link_options(koila_runtime INTERFACE ${KOILA_LIBSTDCXX_FIRST})
-set_target_properties(koila_runtime PROPERTIES EXPORT_NAME runtime)
+set_target_properties(koila_runtime PROPERTIES EXPORT_NAME runtime BUILD_RPATH $ORIGIN)
 
-if(KOILA_CUDA)
-  koila_sources(koila_memory memory/cuda)
-  target_compile_definitions(koila_memory PRIVATE KOILA_CUDA)
-  target_link_libraries(koila_memory PRIVATE CUDA::cudart)
-  # A linker with a sysroot, such as conda's, does not follow the library's own path to CUDA's.
-  foreach(folder IN LISTS CUDAToolkit_LIBRARY_DIR)
-    target_link_options(koila_runtime INTERFACE "LINKER:-rpath-link,${folder}")
-  endforeach()
+if(NOT KOILA_CUDA)
+  return()
+endif()
+# See kernels/cuda_library.h. It links none of CUDA's libraries, and uses those of libtorch_cuda,
+# whether they are CUDA 12's or 13's.
+add_library(koila_cuda SHARED)
+koila_sources(koila_cuda kernels/cuda/cudart kernels/cuda/nvrtc memory/cuda)
+target_link_libraries(koila_cuda PRIVATE koila_runtime koila_torch_cuda)
+if(KOILA_DISTRIBUTED)
+  # PyPI's torch brings its NCCL in a package beside it.
+  find_path(nccl_headers nccl.h NO_CACHE HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include)
+  if(NOT nccl_headers)
+    message(FATAL_ERROR "Ranks on GPUs need a LibTorch with NCCL, and its nccl.h on "
+                        "CMAKE_INCLUDE_PATH. Or configure with -DKOILA_DISTRIBUTED=OFF")
+  endif()
+  target_sources(koila_cuda PRIVATE collectives/c10d/nccl.cpp)
+  target_include_directories(koila_cuda SYSTEM PRIVATE ${nccl_headers})
+  target_compile_definitions(koila_cuda PRIVATE USE_DISTRIBUTED USE_C10D_NCCL)
 endif()

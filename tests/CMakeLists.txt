@@ -75,6 +75,7 @@ if(KOILA_CUDA)
     if(NOT TARGET ${name}_tests)
       continue()
     endif()
+    add_dependencies(${name}_tests koila_cuda)
     add_test(NAME ${name}_cuda COMMAND sh -c "nvidia-smi -L || exit 77; exec \"$0\" \"$@\""
                                        $<TARGET_FILE:${name}_tests> ${${name}_arguments})
     set_tests_properties(${name}_cuda PROPERTIES
@@ -90,7 +91,7 @@ if(KOILA_CUDA)
 
   add_library(koila_stand_in MODULE)
   koila_sources(koila_stand_in gpu/stand_in)
-  target_link_libraries(koila_stand_in PRIVATE koila_runtime CUDA::cudart)
+  target_link_libraries(koila_stand_in PRIVATE koila_runtime koila_cuda koila_torch_cuda)
   # The tests count the calls that reach the stand-in's attention.
   target_link_options(kernels_tests PRIVATE "LINKER:--export-dynamic-symbol=*fused_calls*")
   # So that LibTorch finds it loaded when it looks for the driver.

@@ -1,5 +1,6 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-koila_library(kernels OBJECT . attention cpu cuda ON cost USES torch OpenMP::OpenMP_CXX)
+koila_library(kernels OBJECT . attention cpu cuda ON cost USES torch)
+# No OpenMP library is linked. The kernels run on LibTorch's threads, so they take LibTorch's own.
+target_compile_options(koila_kernels PRIVATE -fopenmp)
 
 # These loops rely on the compiler to vectorise them. None of the flags lets it reorder a sum or
 # assume that there is no NaN.
@@ -30,13 +31,8 @@ file(CONFIGURE OUTPUT gpu_prelude.inc CONTENT "R\"prelude(@prelude@)prelude\"\n"
 set_source_files_properties(cuda/source.cpp PROPERTIES
                             INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 
-if(KOILA_CUDA)
-  koila_sources(koila_kernels cuda/cudart cuda/nvrtc)
-  target_link_libraries(koila_kernels PRIVATE CUDA::cudart CUDA::nvrtc)
-  target_compile_definitions(koila_kernels PRIVATE KOILA_CUDA)
-endif()
+koila_switch(cpu/cpu_backend.cpp KOILA_ONEDNN KOILA_ONEDNN)
 if(KOILA_ONEDNN)
-  koila_sources(koila_kernels cpu/onednn)
-  target_link_libraries(koila_kernels PRIVATE DNNL::dnnl)
-  target_compile_definitions(koila_kernels PRIVATE KOILA_ONEDNN)
+  koila_library(onednn OBJECT cpu/onednn USES torch DNNL::dnnl)
+  target_compile_options(koila_onednn PRIVATE $<TARGET_PROPERTY:koila_kernels,COMPILE_OPTIONS>)
 endif()

@@ -80,7 +80,7 @@ class Backend {
 /// Without `onednn`, or in a build that lacks it, this is the portable backend.
 const Backend& cpu_backend(bool onednn);
 
-/// Only in a build with KOILA_CUDA. It works on the current device and stream.
+/// In the CUDA library. It works on the current device and stream.
 const Backend& cuda_backend();
 
 /// Tests call this to run the kernels of CPU tensors on another backend. Null restores the CPU's.

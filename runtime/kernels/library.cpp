@@ -8,6 +8,7 @@
 #include <atomic>
 #include <optional>
 
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/kernels/kernels.h"
 #include "runtime/kernels/map.h"
 #include "runtime/kernels/masked_matmul.h"
@@ -33,12 +34,8 @@ class Launch {
   }
 
   [[nodiscard]] const Backend& backend() const {
-#ifdef KOILA_CUDA
-    if (device_.is_cuda()) {
-      return cuda_backend();
-    }
-#endif
-    require(device_.is_cpu(), "this build of Koila has no kernels for ", device_);
+    if (device_.is_cuda()) return KOILA_CUDA_IMPORT(cuda_backend)();
+    require(device_.is_cpu(), "Koila has no kernels for ", device_);
     if (const Backend* other = substitute.load()) return *other;
     static const bool kPortable = this_machine(/*cuda=*/false).portable;
     return cpu_backend(!kPortable);

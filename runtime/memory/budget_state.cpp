@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "koila/budget.h"
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -28,12 +29,7 @@ std::unique_ptr<Pool> make_pool(std::string_view name) {
   if (!device || !device->is_cuda()) {
     fail("'", name, "' is not a device: use cpu, cuda or cuda:N");
   }
-#ifdef KOILA_CUDA
-  return make_cuda_pool(device->index());
-#else
-  fail("this build of Koila has no CUDA, so it cannot use ", name,
-       ": compile the model with --device cpu");
-#endif
+  return KOILA_CUDA_IMPORT(make_cuda_pool)(device->index());
 }
 
 }  // namespace

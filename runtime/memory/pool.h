@@ -56,7 +56,7 @@ class Pool {
 
 std::unique_ptr<Pool> make_host_pool();
 
-/// Defined in builds with KOILA_CUDA. An index of -1 means the current device.
+/// In the CUDA library. An index of -1 means the current device.
 std::unique_ptr<Pool> make_cuda_pool(int index);
 
 }  // namespace koila

@@ -1,6 +1,4 @@
-find_package(Protobuf CONFIG REQUIRED)
-find_package(ONNX REQUIRED)
-set(fuzzed koila_import koila_passes koila_test_parser koila_test_zip ONNX::onnx protobuf::libprotobuf)
+set(fuzzed koila_import koila_passes koila_test_parser koila_test_zip koila_onnx)
 
 koila_test(fuzz parsers replay LINK ${fuzzed})
 target_compile_definitions(fuzz_tests PRIVATE KOILA_FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/inputs")

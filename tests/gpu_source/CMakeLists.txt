@@ -13,7 +13,7 @@ add_executable(gpu_source_tests ../gpu/stand_in/cuda_only_operators.cpp)
 koila_sources(gpu_source_tests . ${PROJECT_SOURCE_DIR}/runtime/kernels/cuda/nvrtc)
 target_link_libraries(gpu_source_tests PRIVATE
   koila_kernel_cases koila_exact_cases koila_passes koila_runtime doctest::doctest
-  ${KOILA_NVRTC} ${CMAKE_DL_LIBS})
+  ${KOILA_NVRTC})
 koila_optimise(gpu_source_tests)
 target_include_directories(gpu_source_tests SYSTEM PRIVATE ${KOILA_NVRTC_HEADERS})
 # A fortified _longjmp refuses to change stacks.

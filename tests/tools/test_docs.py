@@ -17,6 +17,7 @@ COMMANDS = [
     "koilac fit",
     "koilac verify",
     "koilac export",
+    "koila doctor",
     "koila run",
     "koila train",
 ]

@@ -30,22 +30,40 @@ if(NOT KOILA_COMPILER)
 endif()
 
 # From files and flags to a plan, which needs no runtime.
-koila_layer(driver_compile compile ON passes import driver_report USES ${CMAKE_DL_LIBS})
+koila_layer(driver_compile compile ON passes import driver_report)
 target_include_directories(koila_driver_compile PUBLIC include)
-koila_switch(compile/compile.cpp KOILA_CUDA KOILA_CUDA)
 
-koila_library(driver_verify STATIC verify ON driver_compile driver_calibrate)
-koila_library(driver_recording STATIC recording ON driver_compile driver_calibrate)
+# The compiler but for what needs LibTorch, so that a wheel holds it once for all its torches. It
+# stands on nothing: the libraries that are loaded with it supply the runtime and the rest.
+add_library(koila_core SHARED)
+set(layers ir ops import_common import_aten import transform lower schedule partition passes
+           driver_report driver_compile)
+if(KOILA_ONNX)
+  koila_onnx_layer(driver_export export)
+  list(APPEND layers import_onnx import_proto driver_export)
+  target_link_libraries(koila_core PRIVATE koila_onnx)
+endif()
+foreach(layer IN LISTS layers)
+  target_sources(koila_core PRIVATE $<TARGET_OBJECTS:koila_${layer}>)
+endforeach()
+set_target_properties(koila_core PROPERTIES EXPORT_NAME core)
 
-# For programs that compile at start-up, with one public header.
-add_library(koila_compiler_library SHARED)
+# The rest of it, and one public header for programs that compile at start-up.
+add_library(koila_compiler_library SHARED $<TARGET_OBJECTS:koila_import_probe>
+                                          $<TARGET_OBJECTS:koila_import_torch>)
 add_library(koila::compiler ALIAS koila_compiler_library)
 koila_sources(koila_compiler_library library)
-target_include_directories(koila_compiler_library INTERFACE
-  "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include;${PROJECT_SOURCE_DIR}/runtime/include>")
-target_compile_features(koila_compiler_library PUBLIC cxx_std_20)
-target_link_libraries(koila_compiler_library PRIVATE koila_driver_compile)
+target_include_directories(koila_compiler_library PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_link_libraries(koila_compiler_library PUBLIC koila_core koila_runtime)
 target_link_options(koila_compiler_library PRIVATE LINKER:--no-undefined)
 set_target_properties(koila_compiler_library PROPERTIES
   EXPORT_NAME compiler
   OUTPUT_NAME koila_compiler)
+
+koila_library(driver_verify STATIC verify ON compiler_library driver_calibrate
+              USES nlohmann_json::nlohmann_json)
+koila_library(driver_doctor STATIC doctor ON driver_verify)
+target_compile_options(koila_driver_doctor PRIVATE -O0)
+koila_library(driver_recording STATIC recording ON compiler_library driver_calibrate
+              USES nlohmann_json::nlohmann_json)

@@ -1,10 +1,14 @@
 // The command line of koila. The work is in tools/driver.
 
+#include <unistd.h>
+
 #include <csignal>
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <sstream>
 
+#include "koila/error.h"
 #include "tools/driver/command_line.h"
 #include "tools/driver/run/run.h"
 #include "tools/driver/train/train.h"
@@ -129,10 +133,22 @@ void add_run_command(CLI::App& app) {
   run.callback([command] { koila::run(*command); });
 }
 
+/// It compiles a model, so the work is koilac's.
+void add_doctor_command(CLI::App& app) {
+  app.add_subcommand("doctor", "Print versions and devices, and check a step on each device")
+      ->callback([] {
+        const auto koilac =
+            std::filesystem::read_symlink("/proc/self/exe").replace_filename("koilac");
+        execl(koilac.c_str(), "koilac", "doctor", nullptr);
+        throw Error("the doctor needs the compiler, and cannot start " + koilac.string());
+      });
+}
+
 void add_commands(CLI::App& app) {
   app.require_subcommand(1);
   add_run_command(app);
   add_train_command(app);
+  add_doctor_command(app);
 }
 
 }  // namespace

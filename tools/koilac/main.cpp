@@ -9,6 +9,7 @@
 #include "tools/driver/command_line.h"
 #include "tools/driver/compile/compile_command.h"
 #include "tools/driver/compile/fit.h"
+#include "tools/driver/doctor/doctor.h"
 #include "tools/driver/export/export_onnx.h"
 #include "tools/driver/report/inspect.h"
 #include "tools/driver/verify/verify.h"
@@ -142,6 +143,7 @@ void add_commands(CLI::App& app) {
   add_verify_command(app);
   add_fit_command(app);
   add_export_command(app);
+  app.add_subcommand("doctor", "As koila doctor")->callback([] { run_doctor(KOILA_VERSION); });
   app.callback([&app, command] {
     if (app.get_subcommands().empty()) run(*command, calibrate_for);
   });

@@ -1,40 +1,74 @@
-"""Starts the wheel's programs. It stands outside the package, which takes seconds to import."""
+"""Finds what is compiled for the installed torch, and starts the wheel's programs.
 
-import importlib.metadata
+It stands outside the package, which takes seconds to import.
+"""
+
 import importlib.util
 import os
+import platform
+import re
+import runpy
 import sys
 from pathlib import Path
 
-PACKAGE = Path(__file__).parent / "koila"
+LIBRARIES = Path(__file__).parent / "koila" / "lib"
 
 
-def check_torch() -> None:
-    """Raises ImportError unless the torch that is installed is the one that Koila was built for."""
-    built = (PACKAGE / "torch_version.txt").read_text().strip()
-    installed = importlib.metadata.version("torch")
-    if installed != built:
-        raise ImportError(
-            f"Koila was built for torch {built}, and torch {installed} is installed. Build it "
-            "again, with pip install --force-reinstall --no-deps --no-cache-dir"
-        )
+def _torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise ImportError("Koila needs torch 2.10 or later, and none is installed")
+    return Path(spec.origin).parent
 
 
-def launch(program: str) -> None:
+def _torch_version() -> str:
+    return str(runpy.run_path(str(_torch_folder() / "version.py"))["__version__"])
+
+
+def adapter_name(version: str) -> str:
+    """The releases of one series share an adapter. A nightly's classes change from day to day."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?", version)
+    return f"torch-{release[1] if release else version}"
+
+
+def cannot_serve() -> ImportError:
+    names = [each.name.removeprefix("torch-") for each in LIBRARIES.glob("torch-*")]
+    return ImportError(
+        f"this Koila was built for the standard builds of torch {', '.join(sorted(names))}, and "
+        f"cannot serve this torch {_torch_version()}. Upgrade Koila, or build it from its source"
+    )
+
+
+def adapter() -> Path:
+    """The folder of the libraries and programs. Raises ImportError if the wheel has none."""
+    folder = LIBRARIES / adapter_name(_torch_version())
+    if not folder.is_dir():
+        raise cannot_serve()
+    return folder
+
+
+def _launch(program: str) -> None:
     try:
-        check_torch()
+        path = adapter() / program
+        if sys.argv[1:] == ["doctor"]:
+            print(f"Python    {platform.python_version()}, {sys.executable}")
+            print(f"torch     {_torch_version()}, {_torch_folder()}", flush=True)
+            importlib.import_module("koila")
     except ImportError as error:
         sys.exit(f"{program}: {error}")
-    torch = importlib.util.find_spec("torch")
-    library = Path((torch and torch.origin) or "").parent / "lib" / "libtorch_cpu.so"
+    library = _torch_folder() / "lib" / "libtorch_cpu.so"
     folders = filter(None, [str(library.resolve().parent), os.environ.get("LD_LIBRARY_PATH")])
     environment = os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(folders)}
-    os.execve(PACKAGE / "bin" / program, [program, *sys.argv[1:]], environment)
+    os.execve(path, [program, *sys.argv[1:]], environment)
 
 
 def koilac() -> None:
-    launch("koilac")
+    _launch("koilac")
 
 
 def koila() -> None:
-    launch("koila")
+    _launch("koila")
+
+
+if __name__ == "__main__":  # for the build
+    print(adapter_name(sys.argv[1] if sys.argv[1:] else _torch_version()), end="")

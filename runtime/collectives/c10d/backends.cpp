@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "runtime/io/input_file.h"
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/support/fail.h"
 
 namespace koila {
@@ -104,11 +105,10 @@ c10::intrusive_ptr<c10d::ProcessGroup> open_backends(const Rendezvous& rendezvou
                     c10::make_intrusive<c10d::ProcessGroupGloo>(
                         keys_for("gloo"), rendezvous.rank, rendezvous.size,
                         c10d::ProcessGroupGloo::Options::create_default(rendezvous.timeout)));
-#ifdef KOILA_NCCL
-  if (const auto nccl = make_nccl_backend(keys_for("nccl"), rendezvous)) {
+  if (!cuda_library_problem().empty()) return group;
+  if (const auto nccl = KOILA_CUDA_IMPORT(make_nccl_backend)(keys_for("nccl"), rendezvous)) {
     group->setBackend(c10::kCUDA, Kind::NCCL, nccl);
   }
-#endif
   return group;
 }
 

@@ -11,7 +11,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> open_process_group(const Rendezvous& rend
 
 std::unique_ptr<Transport> transport_over(c10::intrusive_ptr<c10d::ProcessGroup> group);
 
-/// Defined in builds with KOILA_NCCL. Null on a machine with no GPU.
+/// In the CUDA library. Null on a machine with no GPU.
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const c10::intrusive_ptr<c10d::Store>& store,
                                                     const Rendezvous& rendezvous);
 

@@ -9,7 +9,7 @@
 
 #include "runtime/kernels/attention/aten_attention.h"
 #include "runtime/kernels/attention/cpu_attention.h"
-#include "runtime/kernels/cuda/cudart/capability.h"
+#include "runtime/kernels/cuda_library.h"
 
 namespace koila::attention {
 namespace {
@@ -72,10 +72,8 @@ class Call {
   [[nodiscard]] bool in_tiles() const { return all_.query.is_cpu() && wide() == at::kFloat; }
 
   [[nodiscard]] int capability() const {
-#ifdef KOILA_CUDA
-    if (all_.query.is_cuda()) return cuda::compute_capability(all_.query.get_device());
-#endif
-    return 0;
+    return all_.query.is_cuda() ? KOILA_CUDA_IMPORT(compute_capability)(all_.query.get_device())
+                                : 0;
   }
 
   /// As float32 with dense rows, for as long as this call lasts.

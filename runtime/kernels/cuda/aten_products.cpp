@@ -16,8 +16,8 @@
 #include <utility>
 
 #include "runtime/cost/scratch_limits.h"
-#include "runtime/kernels/cuda/cudart/capability.h"
 #include "runtime/kernels/cuda/gpu_backend.h"
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/kernels/map.h"
 #include "runtime/kernels/tensor_types.h"
 
@@ -48,11 +48,8 @@ Array array_of(const Tensor& tensor) {
 }
 
 /// Before sm_80, ATen refuses a float32 result from bfloat16 factors.
-bool has_bfloat16([[maybe_unused]] c10::Device device) {
-#ifdef KOILA_CUDA
-  if (device.is_cuda()) return cuda::compute_capability(device.index()) >= 80;
-#endif
-  return true;
+bool has_bfloat16(c10::Device device) {
+  return !device.is_cuda() || KOILA_CUDA_IMPORT(compute_capability)(device.index()) >= 80;
 }
 
 bool allows_tf32(at::Float32Op op) {

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "runtime/kernels/cuda/cudart/context.h"
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/memory/cuda/charging_allocator.h"
 #include "runtime/memory/cuda/cuda_copy_streams.h"
 #include "runtime/memory/gpu_allocator.h"
@@ -164,5 +165,6 @@ std::unique_ptr<Pool> make_cuda_pool(int index) {
   return std::make_unique<CudaPool>(index < 0 ? c10::cuda::current_device()
                                               : static_cast<c10::DeviceIndex>(index));
 }
+KOILA_CUDA_EXPORT(make_cuda_pool);
 
 }  // namespace koila

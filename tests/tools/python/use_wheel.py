@@ -3,6 +3,8 @@
 import copy
 import importlib.metadata
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,7 @@ from torch import nn
 root, package = Path(sys.argv[1]), Path(koila.__file__).parent
 assert package.is_relative_to(sys.prefix) and (package / "py.typed").exists()
 assert f"{root}/build" not in Path("/proc/self/maps").read_text()
+assert not any(map(shutil.which, ["cc", "c++", "gcc", "g++", "nvcc"]))
 
 torch.manual_seed(0)
 torch.set_num_threads(2)
@@ -60,10 +63,19 @@ torch.export.save(program, "model.pt2")
 output_of("koilac model.pt2 --loss cross-entropy --device cpu --budget 64MiB")
 step = output_of("koila run model.plan.json --inputs digits.safetensors --out out --json")
 assert 0 < json.loads(step)["peak_bytes"] <= 2**26
-onnx = run("koilac digits.onnx --device cpu")
-assert onnx.returncode == 0 or "this build of Koila has no ONNX" in onnx.stderr, onnx.stderr
+output_of("koilac digits.onnx --budget auto")
+verified = output_of("koilac verify digits.onnx --loss cross-entropy --example digits.safetensors")
+assert "tensors agree" in verified
+doctor = output_of("koila doctor")
+assert "agrees with ATen" in doctor and torch.__version__ in doctor, doctor
+assert ("NVRTC" in doctor) == bool(torch.version.cuda), doctor
 
-(package / "torch_version.txt").write_text("1.0")
-for command in ("koila --version", "python -m koila"):
-    assert "built for torch 1.0" in run(command).stderr
-print("The wheel works with torch", torch.__version__, "and no ONNX" if onnx.returncode else "")
+# Another torch, in front of the real one.
+Path("torch").mkdir()
+Path("torch/__init__.py").touch()
+Path("torch/version.py").write_text("__version__ = '2.9.1'")
+for command in (["koila", "--version"], ["python", "-c", "import koila"]):
+    environment = os.environ | {"PYTHONPATH": "."}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert "cannot serve this torch 2.9.1" in done.stderr.splitlines()[-1], done.stderr
+print(doctor, "The wheel works with torch ", torch.__version__, sep="")

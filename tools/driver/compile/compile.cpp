@@ -10,6 +10,7 @@
 #include "runtime/io/distinct_files.h"
 #include "runtime/io/mapped_file.h"
 #include "runtime/io/safetensors.h"
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/provenance.h"
 #include "runtime/plan/ranks.h"
@@ -28,10 +29,7 @@ namespace {
 constexpr std::int64_t kSmallExampleBytes = 256;
 
 std::string default_device() {
-#ifdef KOILA_CUDA
-  if (free_gpu_memory(0)) return "cuda";
-#endif
-  return "cpu";
+  return cuda_library_problem().empty() && free_gpu_memory(0) ? "cuda" : "cpu";
 }
 
 FreeMemory free_memory_of(const std::string& device) {

@@ -1,8 +1,4 @@
-// The module koila._core, whose types are in _core.pyi.
-
-#include <pybind11/functional.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/autograd/python_variable.h>
+// The compiled module, which koila/_core.py loads and gives types.
 
 #include <chrono>
 #include <utility>
@@ -10,13 +6,11 @@
 #include "koila/error.h"
 #include "tools/driver/recording/recorded_plan.h"
 #include "tools/driver/recording/spilled_tensors.h"
+#include "tools/python/binding/limited_api.h"
 
-namespace py = pybind11;
-
-namespace koila {
+namespace koila::python {
 namespace {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using Positions = std::vector<std::size_t>;
 using Integers = std::vector<std::int64_t>;
 
@@ -59,42 +53,49 @@ bool is_borrowed(const at::Tensor& tensor) {
   return tensor.storage().data_ptr().get_deleter() == kDeleter;
 }
 
-std::pair<std::vector<at::Tensor>, std::int64_t> run_plan(const RecordedPlan& plan,
+std::pair<std::vector<at::Tensor>, std::int64_t> run_plan(const RecordedPlan* plan,
                                                           const std::vector<at::Tensor>& inputs,
                                                           std::int64_t held_bytes,
-                                                          const std::vector<std::size_t>& prepaid,
-                                                          const RecordedPlan::Visit& visit) {
+                                                          const Positions& prepaid,
+                                                          PyObject* visitor) {
   auto next = std::chrono::steady_clock::now() + kPollInterval;
-  RecordedPlan::Results results = plan.run(
-      inputs, held_bytes, prepaid,
-      [&next] {
-        if (std::chrono::steady_clock::now() < next) return;
-        const py::gil_scoped_acquire gil;
-        if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-        next = std::chrono::steady_clock::now() + kPollInterval;
-      },
-      visit);
+  const auto poll = [&next] {
+    if (std::chrono::steady_clock::now() < next) return;
+    const WithGil gil;
+    if (PyErr_CheckSignals() != 0) throw PythonError();
+    next = std::chrono::steady_clock::now() + kPollInterval;
+  };
+  RecordedPlan::Visit visit;
+  if (visitor != Py_None) {
+    visit = [visitor](const Positions& needed, const std::map<std::size_t, at::Tensor>& finished) {
+      const WithGil gil;
+      call(visitor, needed, finished);
+    };
+  }
+  RecordedPlan::Results results = plan->run(inputs, held_bytes, prepaid, poll, visit);
   return {std::move(results.outputs), results.chunks};
 }
 
-void collect_dense(py::handle value, std::vector<at::Tensor>& tensors) {
-  if (THPVariable_Check(value.ptr())) {
-    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
-    if (tensor.has_storage()) tensors.push_back(tensor);
-  } else if (py::isinstance<py::list>(value) || py::isinstance<py::tuple>(value)) {
-    for (const py::handle item : value) collect_dense(item, tensors);
+void collect_dense(PyObject* value, std::vector<at::Tensor>& tensors) {
+  if (is_tensor(value)) {
+    load(value, tensors.emplace_back());
+    if (!tensors.back().has_storage()) tensors.pop_back();
+  } else if (PyList_Check(value) || PyTuple_Check(value)) {
+    std::vector<PyObject*> items;
+    load(value, items);
+    for (PyObject* item : items) collect_dense(item, tensors);
   }
 }
 
 /// None if it does not fit.
-py::object run_counted(const StepMemory& memory, const py::function& work,
-                       std::int64_t held_bytes) {
-  py::object results;
-  const auto call = [&] {
+Object run_counted(const StepMemory* memory, PyObject* work, std::int64_t held_bytes) {
+  Object results = none();
+  const auto counted = [&] {
     std::vector<at::Tensor> tensors;
     try {
-      collect_dense(results = work(), tensors);
-    } catch (const py::error_already_set& error) {
+      results = call(work);
+      collect_dense(results.get(), tensors);
+    } catch (const PythonError& error) {
       // On its way through Python, the refusal has become an error of PyTorch's.
       const std::string_view text = error.what();
       if (text.find("out of memory") != std::string_view::npos) throw OutOfMemory();
@@ -102,58 +103,104 @@ py::object run_counted(const StepMemory& memory, const py::function& work,
     }
     return tensors;
   };
-  return memory.run(call, held_bytes) ? results : py::none();
+  return memory->run(counted, held_bytes) ? std::move(results) : none();
 }
 
-void translate(std::exception_ptr thrown) {
-  const auto raise = [](const char* kind, const auto&... arguments) {
-    const py::object type = py::module_::import("koila._errors").attr(kind);
-    PyErr_SetObject(type.ptr(), type(arguments...).ptr());
-  };
+template <class... Arguments>
+void raise_error(const char* kind, const Arguments&... arguments) try {
+  const Object errors = own(PyImport_ImportModule("koila._errors"));
+  const Object type = own(PyObject_GetAttrString(errors.get(), kind));
+  PyErr_SetObject(type.get(), call(type.get(), arguments...).get());
+} catch (const PythonError& error) {
+  error.restore();
+}
+
+void translate() {
   try {
-    std::rethrow_exception(std::move(thrown));
+    throw;
+  } catch (const PythonError& error) {
+    error.restore();
   } catch (const BudgetError& error) {
-    raise("BudgetError", error.what(), error.required_bytes());
+    raise_error("BudgetError", std::string(error.what()), error.required_bytes());
   } catch (const Error& error) {
-    raise("Error", error.what());
+    raise_error("Error", std::string(error.what()));
+  } catch (const std::bad_alloc& error) {
+    PyErr_SetString(PyExc_MemoryError, error.what());
+  } catch (...) {
+    translate_as_torch();
   }
 }
 
-void define_module(py::module_& module) {
-  py::register_local_exception_translator(translate);
-  module.def("budget_problem", budget_problem);
-  module.def("checksum", checksum_of_tensor, WithoutGil());
-  module.def("is_borrowed", is_borrowed);
-  module.def("attach", attach);
-  module.def("restride", restride);
-  module.def("file_tensor", file_tensor);
-  module.def("blank_tensor", blank_tensor);
-  module.def("is_mapped", is_mapped);
-  module.def("evict", evict);
-  module.def("narrowed", narrowed_gradient, WithoutGil());
-  py::class_<FileScope>(module, "FileAllocations")
-      .def(py::init<const std::string&, const Integers&>());
+void define_tensors(Module& module) {
+  module.define("checksum", checksum_of_tensor, Gil::released);
+  module.define("is_borrowed", is_borrowed);
+  module.define("attach", attach);
+  module.define("restride", restride);
+  module.define("file_tensor", file_tensor);
+  module.define("blank_tensor", blank_tensor);
+  module.define("is_mapped", is_mapped);
+  module.define("evict", evict);
+  const auto narrowed = [](const at::Tensor& sums, const at::Tensor& like) {
+    return narrowed_gradient(sums, like.scalar_type());
+  };
+  module.define("narrowed", narrowed, Gil::released);
+  module.define("file_allocations", [](const std::string& folder, const Integers& reserved) {
+    return std::make_unique<FileScope>(folder, reserved);
+  });
+}
 
-  py::class_<StepMemory>(module, "Memory")
-      .def(py::init<std::string_view, std::string_view, std::int64_t>())
-      .def("bytes", [](const StepMemory& self) { return self.resolved().bytes; })
-      .def("peak_bytes", [](const StepMemory& self) { return self.budget().peak_bytes(); })
-      .def("trim", [](const StepMemory& self) { self.budget().trim(); })
-      .def("run", run_counted);
-  py::class_<RecordedPlan>(module, "Runner")
-      .def(py::init<StepMemory, std::string_view>(), WithoutGil())
-      .def(py::init<StepMemory, std::string_view, const std::string&, std::int64_t, std::int64_t,
-                    const std::string&, const Positions&, const Positions&, const std::string&>(),
-           WithoutGil())
-      .def("save", [](const RecordedPlan& self) { return py::bytes(self.save()); })
-      .def("sizes", &RecordedPlan::sizes)
-      .def("run", run_plan, WithoutGil())
-      .def("summary", &RecordedPlan::summary, WithoutGil())
-      .def("report", &RecordedPlan::report, WithoutGil())
-      .def("page", &RecordedPlan::page, WithoutGil());
+void define_memory(Module& module) {
+  using Self = const StepMemory*;
+  module.define("budget_problem", budget_problem);
+  module.define("memory", [](const std::string& size, const std::string& device,
+                             std::int64_t resident_bytes) {
+    return std::make_unique<StepMemory>(size, device, resident_bytes);
+  });
+  module.define("memory_bytes", [](Self self) { return self->resolved().bytes; });
+  module.define("memory_peak_bytes", [](Self self) { return self->budget().peak_bytes(); });
+  module.define("memory_trim", [](Self self) { self->budget().trim(); });
+  module.define("memory_run", run_counted);
+}
+
+void define_plans(Module& module) {
+  using Self = const RecordedPlan*;
+  const auto define = [&](const char* name, auto function) {
+    module.define(name, function, Gil::released);
+  };
+  define("load_plan", [](const StepMemory* memory, const std::string& saved) {
+    return std::make_unique<RecordedPlan>(*memory, saved);
+  });
+  define("compile_plan",
+         [](const StepMemory* memory, const std::string& recording, const std::string& model,
+            std::int64_t held_bytes, std::int64_t prepaid_bytes, const std::string& spill,
+            const Positions& inputs, const Positions& outputs, const std::string& dry_device) {
+           return std::make_unique<RecordedPlan>(*memory, recording, model, held_bytes,
+                                                 prepaid_bytes, spill, inputs, outputs, dry_device);
+         });
+  define("run_plan", run_plan);
+  define("save_plan", [](Self self) { return Bytes{self->save()}; });
+  define("plan_summary", [](Self self) { return self->summary(); });
+  define("plan_report", [](Self self) { return self->report(); });
+  define("plan_page", [](Self self) { return self->page(); });
+  module.define("plan_sizes",
+                [](Self self, const std::vector<Integers>& shapes) { return self->sizes(shapes); });
 }
 
 }  // namespace
-}  // namespace koila
+}  // namespace koila::python
 
-PYBIND11_MODULE(_core, module) { koila::define_module(module); }
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): Python's name for it
+PyMODINIT_FUNC PyInit__native() {
+  namespace python = koila::python;
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "_native", nullptr, -1};
+  try {
+    python::Module module(definition, python::translate);
+    python::define_tensors(module);
+    python::define_memory(module);
+    python::define_plans(module);
+    return module.release();
+  } catch (...) {
+    python::translate();
+    return nullptr;
+  }
+}

@@ -5,8 +5,8 @@ model = koila.fit(model, budget="auto")
 
 import _koila_launcher
 
-# Before the compiled part is loaded, since another torch could crash it.
-_koila_launcher.check_torch()
+# First, since the rest of the package may fail on another torch, and less clearly.
+_koila_launcher.adapter()
 
 from koila._dry_run import dry_run  # noqa: E402
 from koila._errors import BudgetError, CaptureError, CaptureWarning, Error  # noqa: E402
@@ -17,6 +17,9 @@ from koila._plans.plan import Plan  # noqa: E402
 from koila._record import global_loss as _global_loss  # noqa: E402, F401  (backward() calls it)
 from koila._record import operators as _operators  # noqa: E402, F401  (it registers their rules)
 
+# For find_package(koila), as torch.utils.cmake_prefix_path is for find_package(Torch).
+cmake_prefix_path = str(_koila_launcher.LIBRARIES / "cmake")
+
 __all__ = [
     "Budget",
     "BudgetError",
@@ -25,6 +28,7 @@ __all__ = [
     "Error",
     "Fitted",
     "Plan",
+    "cmake_prefix_path",
     "dry_run",
     "fit",
     "lazy",

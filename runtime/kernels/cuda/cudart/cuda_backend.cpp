@@ -5,10 +5,10 @@
 
 #include <deque>
 
-#include "runtime/kernels/cuda/cudart/capability.h"
 #include "runtime/kernels/cuda/cudart/context.h"
 #include "runtime/kernels/cuda/gpu_backend.h"
 #include "runtime/kernels/cuda/nvrtc/compiler.h"
+#include "runtime/kernels/cuda_library.h"
 #include "runtime/support/out_of_memory.h"
 
 namespace koila {
@@ -61,8 +61,8 @@ class CudaBackend final : public gpu::GpuBackend {
   /// The module stays for as long as the process does.
   [[nodiscard]] gpu::LoadedKernel load(const gpu::KernelSource& source) const override {
     const std::string code =
-        gpu::compile_cached(gpu::program_of({&source, 1}),
-                            cuda::compute_capability(device().index()), gpu::kernel_cache_folder());
+        gpu::compile_cached(gpu::program_of({&source, 1}), compute_capability(device().index()),
+                            gpu::kernel_cache_folder());
     CUmodule module = nullptr;
     CUfunction function = nullptr;
     check(driver().load_module(&module, code.data()));
@@ -89,5 +89,6 @@ const Backend& cuda_backend() {
   }();
   return kBackends->at(c10::cuda::current_device());
 }
+KOILA_CUDA_EXPORT(cuda_backend);
 
 }  // namespace koila

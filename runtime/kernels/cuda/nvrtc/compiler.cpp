@@ -29,13 +29,6 @@ void check(nvrtcResult status) {
   if (status != NVRTC_SUCCESS) fail("NVRTC failed: ", nvrtcGetErrorString(status));
 }
 
-std::string version() {
-  int major = 0;
-  int minor = 0;
-  check(nvrtcVersion(&major, &minor));
-  return concat(major, ".", minor);
-}
-
 /// The newest that NVRTC knows and the GPU runs.
 int target_for(int capability) {
   int count = 0;
@@ -86,6 +79,13 @@ void write_entry(const fs::path& path, const std::string& entry) try {
 
 }  // namespace
 
+std::string nvrtc_version() {
+  int major = 0;
+  int minor = 0;
+  check(nvrtcVersion(&major, &minor));
+  return concat(major, ".", minor);
+}
+
 std::string compile(const std::string& program, int capability) {
   const int target = target_for(capability);
   const std::string architecture =
@@ -99,7 +99,7 @@ std::string compile(const std::string& program, int capability) {
                                                                             nvrtcDestroyProgram);
   if (nvrtcCompileProgram(handle, static_cast<int>(options.size()), options.data()) !=
       NVRTC_SUCCESS) {
-    fail("NVRTC ", version(), " cannot compile a kernel for sm_", capability, ":\n",
+    fail("NVRTC ", nvrtc_version(), " cannot compile a kernel for sm_", capability, ":\n",
          text_of(handle, nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str());
   }
   return target == capability ? text_of(handle, nvrtcGetCUBINSize, nvrtcGetCUBIN)
@@ -108,7 +108,7 @@ std::string compile(const std::string& program, int capability) {
 
 std::string compile_cached(const std::string& program, int capability, const fs::path& folder) {
   if (folder.empty()) return compile(program, capability);
-  std::string key = concat("NVRTC ", version(), " sm_", capability);
+  std::string key = concat("NVRTC ", nvrtc_version(), " sm_", capability);
   for (const char* option : kOptions) key += concat(" ", option);
   key += concat(" source ", program.size(), " ", digest(program), "\n");
   const fs::path path = folder / concat(std::hex, digest(key), ".kernel");

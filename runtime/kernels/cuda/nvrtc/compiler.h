@@ -7,6 +7,8 @@
 
 namespace koila::gpu {
 
+std::string nvrtc_version();
+
 /// A cubin for this compute capability, or PTX if the GPU is newer than NVRTC.
 std::string compile(const std::string& program, int capability);
 

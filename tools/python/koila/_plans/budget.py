@@ -4,7 +4,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,7 @@ class Budget:
     def __repr__(self) -> str:
         return f"koila.Budget({self.size!r})"
 
-    def __deepcopy__(self, memo: object) -> Self:
+    def __deepcopy__(self, memo: object) -> "Budget":
         return self
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -128,7 +128,9 @@ def _replay(
             try:
                 results = node.call.run(operands) if node.call else [operands[0][node.index]]
             except Exception as error:
-                error.add_note(f"It was recorded here:{place_text(node.place)}")
+                # As add_note does, which Python 3.10 lacks.
+                note = f"It was recorded here:{place_text(node.place)}"
+                vars(error).setdefault("__notes__", []).append(note)
                 raise
             known[node] = results if node.type is None else results[0].to(node.type.dtype)
         return [_owned(tensor_of(root), root) for root in roots]

@@ -47,5 +47,5 @@ def write(path: Path, saved: bytes) -> None:
 
 @functools.cache
 def _build() -> tuple[object, ...]:
-    status = Path(_core.__file__).stat()
+    status = Path(_core.FILE).stat()
     return torch.__version__, status.st_size, status.st_mtime_ns
