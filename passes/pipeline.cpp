@@ -21,6 +21,7 @@
 #include "passes/transform/skip_rows.h"
 #include "passes/transform/split_accumulation.h"
 #include "passes/transform/split_parts.h"
+#include "passes/transform/squares.h"
 #include "runtime/cost/placement.h"
 #include "runtime/cost/simulate.h"
 #include "runtime/plan/verify_plan.h"
@@ -74,6 +75,7 @@ const std::vector<Pass>& passes() {
          return graph;
        }},
       {"pin", [](Graph graph, const PlanOptions&, bool) { return pin(std::move(graph)); }},
+      {"squares", optional_pass<untangle_squares>},
       {"share",
        [](Graph graph, const PlanOptions& options, bool) {
          if (options.ranks > 0) graph = spmd_partition(graph, options.ranks);

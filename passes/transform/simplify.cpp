@@ -8,6 +8,7 @@
 #include "compiler/ops/math.h"
 #include "passes/transform/rewriter.h"
 #include "runtime/kernels/arithmetic.h"
+#include "runtime/plan/parts.h"
 
 namespace koila {
 namespace {
@@ -128,7 +129,6 @@ Better sum_of_repeats(Rewriter& r, Expr x, const Dims& dims, const Shape& shape)
   const Expr once = with_rank(*distinct, x.rank());
   Size repeats = 1;
   for (const int dim : dims) repeats = repeats * (once.size(dim) == 1 ? x.size(dim) : 1);
-  if (repeats == 0) return std::nullopt;  // an infinity times 0 would be NaN
   return expand(sum(once, dims) * scalar_like(x, repeats), shape);
 }
 
@@ -138,6 +138,13 @@ Better simplify_sum(Rewriter& r, const Node& node) {
   const Shape shape = r.result(node).shape();
   if (x.dtype() != accumulator_type(x.dtype()))
     return std::nullopt;  // a regrouped sum may overflow
+  // With no terms, a factor that is taken out could make 0 times infinity.
+  const auto can_be_zero = [&](int dim) {
+    const auto is_free = [](Symbol one) { return one.name().ends_with('?'); };
+    const Size& size = x.size(dim);
+    return size == 0 || has_data_size(size) || std::ranges::any_of(size.symbols(), is_free);
+  };
+  if (std::ranges::any_of(dims, can_be_zero)) return std::nullopt;
   if (const Better multiple = sum_of_repeats(r, x, dims, shape)) return multiple;
   if (const auto negated = r.made_by(x, Opcode::neg)) return -sum(r.operand(*negated, 0), dims);
 

@@ -181,3 +181,28 @@ def test_a_3d_unet():
         return losses
 
     compare(train, [UNet()], 5 * MIB)
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_loss_over_rows_and_columns_keeps_no_scores_whole(soft):
+    """The scores would take 2,048 * 2,048 * 4 bytes, which is 16 MiB."""
+    towers = nn.ModuleList([nn.Linear(12, 8), nn.Linear(6, 8)])
+    x, y, groups = torch.randn(2048, 12), torch.randn(2048, 6), torch.randint(99, (2048,))
+    results = []
+    for each in (copy.deepcopy(towers), koila.fit(towers, "4MiB")):
+        scores = each[0](x) @ each[1](y).T
+        labels = torch.arange(2048)
+        if soft:
+            ids = groups + scores.new_zeros((), dtype=torch.long)
+            labels = (ids[:, None] == 98 - ids).float()
+        loss = functional.cross_entropy(scores, labels) + functional.cross_entropy(scores.T, labels)
+        loss.backward()
+        results.append([loss.item(), *(weight.grad for weight in each.parameters())])
+    torch.testing.assert_close(results[1], results[0], rtol=1e-4, atol=1e-5)
+
+    scores = towers[0](koila.lazy(x, budget="4MiB")) @ towers[1](y).T
+    with pytest.raises(koila.Error, match="2048"):
+        (
+            functional.cross_entropy(scores, groups)
+            + functional.cross_entropy(scores.T, groups * 0 + 2048)
+        ).item()
