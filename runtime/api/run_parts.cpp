@@ -41,14 +41,22 @@ Request Engine::run_parts(Entry& entry, const NamedTensors& inputs, const Bindin
     sizes = request.key.sizes;
     NamedTensors outputs;
     const std::size_t events = profile == nullptr ? 0 : profile->events.size();
-    totals.restarts += attempt(request, nullptr, [&](auto& execution, bool /*resumed*/) {
-      if (profile != nullptr) profile->events.resize(events);
-      execution->run_forward(request, weights_, profile);
-      outputs = execution->tensors(Role::output);
-      totals.result.chunks += execution->chunks();
-      totals.planned_peak_bytes =
-          std::max(totals.planned_peak_bytes, execution->choice().peak_bytes);
-    });
+    try {
+      totals.restarts += attempt(request, nullptr, [&](auto& execution, bool /*resumed*/) {
+        if (profile != nullptr) profile->events.resize(events);
+        execution->run_forward(request, weights_, profile);
+        outputs = execution->tensors(Role::output);
+        totals.result.chunks += execution->chunks();
+        totals.planned_peak_bytes =
+            std::max(totals.planned_peak_bytes, execution->choice().peak_bytes);
+      });
+    } catch (const BudgetError& error) {
+      throw BudgetError(
+          concat(error.what(), "\nThat is only the least for the part that was to run next",
+                 turns > 0 ? concat(", after ", turns, " turns of a loop") : "",
+                 ". The data decide what the rest needs, so leave room for more."),
+          error.required_bytes());
+    }
     if (profile != nullptr) profile->parts.emplace_back(profile->setting.value(), profile->choice);
 
     std::size_t next = parts[at].next;

@@ -118,6 +118,9 @@ void ControlBuilder::finish() {
   for (const auto& [name, size] : *dims_) {
     if (is_data_size(name) && !sizes_.contains(Symbol(name)))
       fail("--dim: the model has no size called '", name, "'");
+    const auto found = findings_.values.find(Symbol(name));
+    if (found != findings_.values.end() && builder_->hint(found->second) != size)
+      fail("--dim: Koila can run this model only where ", name, " is ", found->second);
   }
   if (!is_used()) return;
   if (!names.empty()) {

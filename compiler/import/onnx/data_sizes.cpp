@@ -86,7 +86,9 @@ Results range_from_data(OnnxCall& c) {
   };
   const Expr start = wide(0);
   const Expr step = wide(2);
-  const Expr span = wide(1) - start;
+  Expr span = wide(1) - start;
+  if (dtype == DType::f32)
+    span = cast(reshape(c.input(1), {}) - reshape(c.input(0), {}), DType::f64);
   const Expr count = is_floating(dtype)
                          ? cast(not_below(pointwise("ceil", {span / step}), 0), DType::i64)
                          : steps_across(span, step);

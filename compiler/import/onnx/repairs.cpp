@@ -126,8 +126,11 @@ void repair_phases(OnnxGraph& graph, const Makers& makers) {
         angle != makers.of(makers.of(&node, 2, "Sub"), 0, "Atan")) {
       continue;
     }
-    if (makers.of(makers.of(imaginary, 0, "Transpose"), 0, "STFT") != nullptr)
-      above->op = "GreaterOrEqual";
+    if (makers.of(makers.of(imaginary, 0, "Transpose"), 0, "STFT") == nullptr) continue;
+    auto readers = std::ranges::count(graph.outputs, node.inputs[0]);
+    for (const OnnxNode& other : graph.nodes)
+      readers += std::ranges::count(other.inputs, node.inputs[0]);
+    if (readers == 1) above->op = "GreaterOrEqual";
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "compiler/import/compose/formulas.h"
 #include "compiler/import/onnx/call.h"
+#include "runtime/plan/parts.h"
 
 namespace koila {
 namespace {
@@ -77,6 +78,9 @@ Results reshape_to(OnnxCall& c) {
   const bool zero_is_size = c.flag("allowzero");
   for (int dim = 0; dim < std::ssize(shape); ++dim) {
     if (shape[dim] == 0 && !zero_is_size) shape[dim] = x.size(dim);
+    // There, a 0 would stand for the input's size.
+    if (!zero_is_size && has_data_size(shape[dim]) && dim < x.rank() && shape[dim] != x.size(dim))
+      c.context.graph().guards.push_back({1, shape[dim], false, c.context.source()});
   }
   return c.context.view(x, shape);
 }
@@ -148,8 +152,14 @@ void add_onnx_shapes(OnnxTable& t) {
   t["Range"] = [](OnnxCall& c) -> Results {
     c.ignore("stash_type");
     ImportContext& d = c.context;
-    return range(d, d.scalar(c.input(0)), d.scalar(c.input(1)), d.scalar(c.input(2)),
-                 c.input().dtype());
+    const Scalar start = d.scalar(c.input(0));
+    Scalar limit = d.scalar(c.input(1));
+    // The span is rounded to the inputs' type, which can change the count.
+    if (c.input().dtype() == DType::f32 && start.index() == 1 && limit.index() == 1) {
+      const double first = std::get<double>(start);
+      limit = first + static_cast<float>(std::get<double>(limit) - first);
+    }
+    return range(d, start, limit, d.scalar(c.input(2)), c.input().dtype());
   };
   t["Expand"] = [](OnnxCall& c) -> Results {
     return broadcast_to(

@@ -301,3 +301,28 @@ def test_a_negative_mean_has_pytorchs_phase(koila, tmp_path):
     path = save(Phase(), inputs, "onnx", tmp_path, opset=17)
     phase = koila.run(path, inputs, inference=True).tensors["output/phase"]
     torch.testing.assert_close(phase[:, 0], torch.full((2, 7), torch.pi))
+
+
+def test_a_sum_of_no_rows_is_zero_whatever_their_factor(koila, tmp_path):
+    text = """g (float[n] x, bool[n] keep) => (float y) {
+        rows = Compress(x, keep)
+        count = Size(rows)
+        number = Cast <to = 1> (count)
+        share = Reciprocal(number)
+        terms = Mul(rows, share)
+        sorted = Unique(terms)
+        scaled = Mul(sorted, share)
+        y = ReduceSum <keepdims = 0> (scaled)
+    }"""
+    x = tensor([1.0, 2, 4])
+    serves(koila, written(tmp_path, text), {"x": x, "keep": x > 1}, {"x": x, "keep": x > 9})
+
+
+@pytest.mark.parametrize(("start", "limit"), [(0.1, 1.1), (0.2, 0.8)])
+def test_a_range_of_floats_rounds_its_span(koila, tmp_path, start, limit):
+    text = f"""g (float a, float b) => (float[m] given, float[k] constant)
+        <float start = {{{start}}}, float limit = {{{limit}}}, float step = {{0.1}}> {{
+        given = Range(a, b, step)
+        constant = Range(start, limit, step)
+    }}"""
+    serves(koila, written(tmp_path, text), {"a": tensor(start), "b": tensor(limit)})

@@ -5,12 +5,14 @@
 #include <iomanip>
 
 #include "compiler/import/load_model.h"
+#include "compiler/ir/control_flow.h"
 #include "passes/transform/attach_loss.h"
 #include "runtime/io/atomic_file.h"
 #include "runtime/io/distinct_files.h"
 #include "runtime/io/mapped_file.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/kernels/cuda_library.h"
+#include "runtime/plan/parts.h"
 #include "runtime/plan/plan_file.h"
 #include "runtime/plan/provenance.h"
 #include "runtime/plan/ranks.h"
@@ -67,12 +69,16 @@ Graph load_with_loss(const std::filesystem::path& path, const std::filesystem::p
 /// breaks.
 void check_ranges(const Graph& graph, const std::vector<DimRange>& ranges) {
   constexpr std::int64_t kTried = 1024;  // from each end; guards are bounds or divisibility
+  std::vector<Guard> guards = graph.guards;
+  for (const BasicBlock& block : graph.control ? graph.control->blocks : std::vector<BasicBlock>())
+    guards.insert(guards.end(), block.guards.begin(), block.guards.end());
+  std::erase_if(guards, [](const Guard& guard) { return has_data_size(guard.right - guard.left); });
   for (const auto& [name, least, most] : ranges) {
     Bindings sizes = hints_of(graph);
     for (std::int64_t value = least; value < most; ++value) {
       if (value == least + kTried) value = std::max(value, most - kTried);
       sizes.set(Symbol(graph.hints.contains(name) ? name : name + '?'), value);
-      for (const Guard& guard : graph.guards) {
+      for (const Guard& guard : guards) {
         const std::int64_t slack = (guard.right - guard.left).evaluate(sizes);
         if (guard.equal ? slack == 0 : slack >= 0) continue;
         fail("--dim ", name, "=", least, "..", most, " cannot be guaranteed: ", guard.source,
