@@ -54,7 +54,8 @@ set(lite any_lite arena arenastring arenaz_sampler extension_set generated_enum_
          stubs/stringprintf stubs/structurally_valid stubs/strutil)
 list(TRANSFORM lite REPLACE ".+" "${protobuf}/google/protobuf/\\0.cc")
 file(GLOB_RECURSE operators ${onnx}/onnx/defs/*.cc)
-foreach(name checker common/assertions common/path common/status shape_inference/implementation)
+foreach(name checker common/assertions common/status inliner/inliner
+             shape_inference/implementation)
   list(APPEND operators ${onnx}/onnx/${name}.cc)
 endforeach()
 # They only declare the operators, and compile several times sooner like this.

@@ -61,6 +61,7 @@ def test_a_model_with_no_weights_is_planned_and_never_compiled(shell):
         program = torch.export.export(model, (torch.zeros(4, 8192),), dynamic_shapes=sizes)
     torch.export.save(program, shell / "model.pt2")
     options = "model.pt2 --loss mse --device cuda --budget 1GiB --spill host"
-    answer = fit(shell, f"{options} --maximize batch")
+    (size,) = program.range_constraints  # a .pt2 names a size by its symbol
+    answer = fit(shell, f"{options} --maximize {size}")
     assert answer["chunked"] > answer["unchunked"] == 0
     shell.refuse(f"koilac {options} -o plan", "meta device")

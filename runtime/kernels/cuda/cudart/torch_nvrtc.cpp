@@ -1,22 +1,32 @@
 // NVRTC's functions, passed on to the NVRTC that LibTorch uses. That is libnvrtc.so.12 for some
 // builds of one torch and libnvrtc.so.13 for others, so neither can be linked.
 
-#include <ATen/Context.h>
-#include <ATen/cuda/nvrtc_stub/ATenNVRTC.h>
+#include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <nvrtc.h>
+
+#include <filesystem>
 
 #include "runtime/support/fail.h"
 
 namespace {
 
+/// It lies beside CUDA's runtime, but for PyPI's CUDA 12, which has a folder for each.
+void* open_nvrtc() {
+  int version = 0;
+  cudaRuntimeGetVersion(&version);
+  const std::string name = koila::concat("libnvrtc.so.", version / 1000);
+  Dl_info runtime{};
+  dladdr(reinterpret_cast<void*>(&cudaRuntimeGetVersion), &runtime);
+  const auto folder = std::filesystem::path(runtime.dli_fname).parent_path();
+  for (const auto& place : {folder, folder / "../../cuda_nvrtc/lib", std::filesystem::path()}) {
+    if (void* library = dlopen((place / name).c_str(), RTLD_NOW)) return library;
+  }
+  return nullptr;
+}
+
 void* nvrtc_symbol(const char* name) {
-  static void* const kLibrary = [] {
-    int major = 0;
-    int minor = 0;
-    at::Context::getNVRTC().nvrtcVersion(&major, &minor);  // which loads it
-    return dlopen(koila::concat("libnvrtc.so.", major).c_str(), RTLD_NOW);
-  }();
+  static void* const kLibrary = open_nvrtc();
   void* found = kLibrary == nullptr ? nullptr : dlsym(kLibrary, name);
   if (found == nullptr) koila::fail("cannot find ", name, " in the NVRTC of this torch");
   return found;

@@ -1,7 +1,8 @@
 """Plain tensors that a recording reads. They must hold the same elements when it runs."""
 
+import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -166,8 +167,9 @@ class Storage:
         users: int = torch._C._storage_Use_Count(storage._cdata) - 1  # but for `storage` itself
         return users > len({each._cdata for each in tensors if address_of(each) == storage._cdata})
 
-    def unwatch(self) -> None:
-        while self.watched:
+    def unwatch(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, the modules that this needs may have been emptied.
+        while self.watched and not is_finalizing():
             _, (tensor, kind) = self.watched.popitem()
             restore_class(tensor, kind)
 
