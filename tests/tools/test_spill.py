@@ -117,7 +117,8 @@ def test_no_file_is_left_after_sigkill_or_a_full_disk(tall):
 
 
 def test_spilling_is_not_suggested_where_it_does_not_help(shell):
-    command = "koilac models/digits.onnx --device cpu --inference --dim batch=2"
+    shell.export(nn.Linear(4, 4), torch.randn(2, 4))
+    command = "koilac model.onnx --device cpu --loss mse --dim batch=2"
     refusal = shell.call(f"{command} --budget 1KiB -o plan.json").stderr
     assert "the least that works" in refusal
     assert "--spill" not in refusal

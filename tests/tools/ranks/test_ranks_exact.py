@@ -64,7 +64,7 @@ def test_spilling_and_inference_give_the_result_of_one(shell, flags):
     export(shell, module, module.batch(2000))
     compile_plan(shell, "one.json", flags.split(maxsplit=2)[2])
     shell.run(f"{RUN} one.json --out one")
-    summary = compile_plan(shell, "many.json", f"{flags} --dim batch=2000", budget="3MiB")
+    summary = compile_plan(shell, "many.json", f"{flags} --dim batch=2000", budget="2MiB")
     assert "--spill" not in flags or "spills" in summary
     run(shell, f"{RUN} many.json --out many", 2)
     check_same(shell / "many", shell / "one", atol=2e-5)

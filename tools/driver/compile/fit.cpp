@@ -3,6 +3,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "runtime/cost/placement.h"
 #include "runtime/cost/simulate.h"
 #include "runtime/support/bytes_text.h"
 #include "runtime/support/fail.h"
@@ -30,7 +31,10 @@ Plan plan_at(const FitOptions& options, std::int64_t size, bool unchunked) {
                   [&](const std::string& dim) { return dim.starts_with(options.dim + "="); });
     compiling.dims.push_back(concat(options.dim, "=", size));
   }
-  return compile(options.model, compiling).plan;
+  Plan plan = compile(options.model, compiling).plan;
+  // The ample budget has kept weights in memory that a small one would spill.
+  if (!unchunked) place_weights(plan, this_machine(plan.device != "cpu"), 0);
+  return plan;
 }
 
 /// The planner works at one size, and may find more or less at another. So an answer counts only
