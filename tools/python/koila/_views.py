@@ -69,8 +69,11 @@ class View(nn.Module):
     def __delattr__(self, name: str) -> None:
         delattr(self._koila[0], name)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # Not as a decorator: torch.compile of torch 2.10 would unwrap that, and lose `self`.
+        return _uncompiled(View._koila_call, self, args, kwargs)
+
+    def _koila_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         original = self._koila[0]
         if isinstance(original, WRAPPERS):
             return super().__call__(*args, **kwargs)
