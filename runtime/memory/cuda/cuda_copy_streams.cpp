@@ -19,9 +19,11 @@ constexpr std::int64_t kLeastDirectRun = 64;
 constexpr std::int64_t kMostDirectCopies = 256;
 
 bool is_pinned(const void* data) {
-  cudaPointerAttributes attributes{};
-  check(cudaPointerGetAttributes(&attributes, data));
-  return attributes.type == cudaMemoryTypeHost;
+  // CUDA 13's runtime writes 64 bytes more than CUDA 12's header declares, and may be the one in
+  // use.
+  std::array<cudaPointerAttributes, 4> room{};
+  check(cudaPointerGetAttributes(room.data(), data));
+  return room[0].type == cudaMemoryTypeHost;
 }
 
 /// Has the driver's thread fill or empty a bounce buffer, when the stream comes this far.

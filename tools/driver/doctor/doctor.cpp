@@ -122,8 +122,11 @@ void run_doctor(const char* version) {
   print_line("system", system.sysname, " ", system.release, ", glibc ", gnu_get_libc_version());
   std::vector<std::string> devices{"cpu"};
   bool healthy = attempt("CUDA", [&] {
-    if (!cuda_library_problem().empty()) {
-      print_line("CUDA", "not in use: ", cuda_library_problem());
+    if (const std::string& problem = cuda_library_problem(); !problem.empty()) {
+      // Only a build for the CPU, of Koila or of torch, lacks one of these two.
+      if (!problem.starts_with("libkoila_cuda.so: ") && !problem.starts_with("libtorch_cuda.so: "))
+        fail(problem);
+      print_line("CUDA", "not in use: ", problem);
       return;
     }
     const auto count = at::getNumGPUs();
