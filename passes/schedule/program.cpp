@@ -58,7 +58,7 @@ std::pair<std::int64_t, std::int64_t> fixed_bytes(
 class Search {
  public:
   Search(const Graph& graph, const Plan& settings, const Machine& machine, bool is_eval,
-         bool is_placed)
+         bool is_recorded)
       : graph_(graph),
         plan_(settings),
         program_(is_eval ? plan_.eval.emplace() : plan_.main),
@@ -66,7 +66,8 @@ class Search {
         base_{.cost_model = cost_model_of(machine),
               .chunk = plan_.pinned_chunk ? plan_.max_chunk.value_or(1) : 1,
               .spill = !plan_.spill.empty()},
-        is_placed_(is_placed || is_eval),
+        is_recorded_(is_recorded),
+        is_placed_(is_recorded || is_eval),
         sinkable_(sinkable_bytes(graph)) {
     plan_.main.schedules.clear();
     program_ = {interface_of(graph), graph.guards};
@@ -104,7 +105,8 @@ class Search {
     }
     // Kept values grow with the batch, and the floor is slow: a larger batch needs a step between.
     const std::int64_t above = tuned ? tuned->least_bytes : fastest.least_bytes;
-    if (budget >= least && above - least > least / 4) {
+    const bool stays_roomy = is_recorded_ && graph_.hints.empty() && above < budget / 4;
+    if (budget >= least && above - least > least / 4 && !stays_roomy) {
       const std::int64_t less = least + ((above - least) / 2);
       leaner = attempt(spilled_ > 0 ? in_layers(less) : base_, less).candidate;
     }
@@ -346,6 +348,7 @@ class Search {
   Program& program_;
   Setting setting_;
   Strategy base_;
+  bool is_recorded_;
   bool is_placed_;
   bool has_no_batch_ = batch_seeds(graph_).empty();
   Streaming streaming_ = Streaming::none;
@@ -362,8 +365,8 @@ class Search {
 }  // namespace
 
 Program plan_program(const Graph& graph, const Plan& plan, const Machine& machine, bool is_eval,
-                     bool is_placed) {
-  return Search(graph, plan, machine, is_eval, is_placed).run();
+                     bool is_recorded) {
+  return Search(graph, plan, machine, is_eval, is_recorded).run();
 }
 
 Program unchunked_program(const Graph& graph, const Machine& machine) {

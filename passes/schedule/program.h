@@ -10,10 +10,10 @@ namespace koila {
 /// batch, and the floor. The first and the last do not depend on the budget, so neither does the
 /// floor. Throws BudgetError below it.
 ///
-/// `plan` gives the settings. Unless `is_eval`, its `main` is the program that is being made. With
-/// `is_placed`, the weights stay where that program has them.
+/// `plan` gives the settings. Unless `is_eval`, its `main` is the program that is being made. If
+/// `is_recorded`, the weights stay where that program has them, and no run has another budget.
 Program plan_program(const Graph& graph, const Plan& plan, const Machine& machine, bool is_eval,
-                     bool is_placed = false);
+                     bool is_recorded = false);
 
 /// The program with one schedule, which has no sweep.
 Program unchunked_program(const Graph& graph, const Machine& machine);
