@@ -115,7 +115,8 @@ std::vector<int> layers_of(const Dataflow& flow, const Splitting& splitting,
     place.cost = std::numeric_limits<double>::infinity();
     std::set<ValueId> held;
     double bytes = 0;
-    for (std::size_t first = end; first-- > 0 && end - first <= kLongestLayer;) {
+    for (std::size_t length = 1; length <= end && length <= kLongestLayer; ++length) {
+      const std::size_t first = end - length;
       for (const ValueId id : needs[places[first].needy])
         bytes += held.insert(id).second ? static_cast<double>(flow.bytes(id)) : 0;
       const double share = bytes / static_cast<double>(std::max<std::int64_t>(limit, 1));

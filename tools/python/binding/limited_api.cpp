@@ -130,7 +130,7 @@ Module::Module(PyModuleDef& definition, Translator translate)
 }
 
 void Module::add(const char* name, Py_ssize_t count, std::function<Object(PyObject* const*)> body) {
-  const auto entry = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_bound));
+  const auto entry = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_bound));
   auto bound = std::make_unique<Bound>(
       Bound{{name, entry, METH_FASTCALL, nullptr}, count, std::move(body), translate_});
   PyMethodDef* method = &bound->method;
