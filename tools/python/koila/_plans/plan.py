@@ -81,15 +81,17 @@ class Plan:
         )
         given = text, self._name, held_bytes, prepaid_bytes, *spilled, dry_device
         path = disk.path_for(*given, memory.bytes(), str(recording.device))
-        if not dry_device and (saved := disk.read(path)):
-            self._runner = _core.Runner(memory, saved)
-            return
-        start = time.monotonic()
-        with _progress(self._name), _in_python_words(), plain_pytorch(autograd=True):
-            self._runner = _core.Runner(memory, *given)
-        if not dry_device and time.monotonic() - start > SECONDS_WORTH_SAVING:
-            disk.write(path, self._runner.save())
-            memory.trim()
+        saved = None if dry_device else disk.read(path)
+        if not saved:
+            start = time.monotonic()
+            with _progress(self._name), _in_python_words(), plain_pytorch(autograd=True):
+                self._runner = _core.Runner(memory, *given)
+            if dry_device or time.monotonic() - start <= SECONDS_WORTH_SAVING:
+                return
+            disk.write(path, saved := self._runner.save())
+            del self._runner  # it lies scattered over the compiler's pages, and would keep them all
+        self._runner = _core.Runner(memory, saved)
+        memory.trim()
 
     def report(self) -> dict[str, Any]:
         """What `koilac inspect --json` gives, for the shapes of the step that made this plan."""
