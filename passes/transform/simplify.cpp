@@ -140,9 +140,9 @@ Better simplify_sum(Rewriter& r, const Node& node) {
     return std::nullopt;  // a regrouped sum may overflow
   // With no terms, a factor that is taken out could make 0 times infinity.
   const auto can_be_zero = [&](int dim) {
-    const auto is_free = [](Symbol one) { return one.name().ends_with('?'); };
     const Size& size = x.size(dim);
-    return size == 0 || has_data_size(size) || std::ranges::any_of(size.symbols(), is_free);
+    return size == 0 || has_data_size(size) ||
+           std::ranges::any_of(size.symbols(), &Symbol::may_be_empty);
   };
   if (std::ranges::any_of(dims, can_be_zero)) return std::nullopt;
   if (const Better multiple = sum_of_repeats(r, x, dims, shape)) return multiple;

@@ -60,14 +60,12 @@ std::vector<Dimension> dimensions_of(const Program& program, const Shapes& shape
   return dimensions;
 }
 
-bool may_be_empty(Symbol symbol) { return symbol.name().ends_with('?'); }
-
 class Binder {
  public:
   Binder(const std::vector<Dimension>& dimensions, Bindings known) : bindings_(std::move(known)) {
     for (const Dimension& dimension : dimensions) {
       if (dimension.given() < 1 && !unknowns(dimension.wanted()).empty() &&
-          !std::ranges::any_of(dimension.wanted().symbols(), may_be_empty)) {
+          !std::ranges::any_of(dimension.wanted().symbols(), &Symbol::may_be_empty)) {
         fail(dimension.subject(), ", which is empty: ", dimension.wanted(), " must be at least 1");
       }
     }
@@ -126,7 +124,7 @@ class Binder {
     const auto at = [&](std::int64_t value) {
       return dimension.wanted().substitute(symbol, value).evaluate(bindings_);
     };
-    const std::int64_t least = may_be_empty(symbol) ? 0 : 1;
+    const std::int64_t least = symbol.may_be_empty() ? 0 : 1;
     const std::int64_t first = at(least);
     const std::int64_t slope = at(least + 1) - first;
     if (first < 0 || slope <= 0 || dimension.given() < first) {

@@ -192,7 +192,7 @@ Size extreme_atom(Atom::Kind kind, Size a, Size b) {
 std::optional<std::int64_t> lower_bound(const Size& size);
 
 std::optional<std::int64_t> lower_bound(const Atom& atom) {
-  if (atom.symbol) return atom.text.starts_with('$') || atom.text.ends_with('?') ? 0 : 1;
+  if (atom.symbol) return atom.text.starts_with('$') || atom.symbol->may_be_empty() ? 0 : 1;
   const auto a = lower_bound(atom.a);
   const auto b = lower_bound(atom.b);
   if (atom.kind == Atom::Kind::max) return std::max(a, b);

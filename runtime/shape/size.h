@@ -11,13 +11,15 @@
 
 namespace koila {
 
-/// A named unknown. A model's dimensions are identifiers, and are at least 1. Names that start
-/// with '$' are Koila's own, and may be 0.
+/// A named unknown. A model's dimensions are identifiers, and are at least 1 unless a '?' follows.
+/// Names that start with '$' are Koila's own, and may be 0.
 class Symbol {
  public:
   explicit Symbol(std::string_view name);
   [[nodiscard]] const std::string& name() const { return *name_; }
   [[nodiscard]] std::size_t id() const { return id_; }
+  /// True for a model's dimension that may be 0.
+  [[nodiscard]] bool may_be_empty() const { return name().ends_with('?'); }
   bool operator==(const Symbol& other) const { return id_ == other.id_; }
   bool operator<(const Symbol& other) const { return name() < other.name(); }
 

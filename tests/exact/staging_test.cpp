@@ -121,6 +121,16 @@ void unspill_results(const Block& block, std::size_t first, std::vector<Buffer>&
   }
 }
 
+/// Beside a GPU, it spills to the host unless `to_folder`.
+PlanOptions spilling_options(const Graph& graph, const ScratchFolder& folder, bool to_folder) {
+  PlanOptions options = options_for(graph, true);
+  options.device = test_device();
+  options.spill = options.device == "cpu" || to_folder ? folder.path() : kSpillToHost;
+  options.max_chunk = 3;
+  options.unchunked = true;
+  return options;
+}
+
 TEST_CASE("whatever is spilled, a step is right and takes the planned memory") {
   const ScratchFolder folder;
   for (std::uint32_t seed = 0; seed < 24; ++seed) {
@@ -128,11 +138,7 @@ TEST_CASE("whatever is spilled, a step is right and takes the planned memory") {
     INFO("seed ", seed, "\n", to_text(graph));
     NamedTensors leaves = random_leaves(graph, seed);
     const NamedTensors wanted = reference_step(graph, leaves, true);
-    PlanOptions options = options_for(graph, true);
-    options.device = test_device();
-    options.spill = options.device != "cpu" && seed % 4 != 0 ? kSpillToHost : folder.path();
-    options.max_chunk = 3;
-    options.unchunked = true;
+    const PlanOptions options = spilling_options(graph, folder, seed % 4 == 0);
     Plan plan = make_plan(graph, options).plan;
 
     const Graph step = make_step(graph, options);
@@ -161,11 +167,7 @@ TEST_CASE("in layers, with every weight and gradient spilled, a step is right") 
     INFO("seed ", seed, "\n", to_text(graph));
     NamedTensors leaves = random_leaves(graph, seed);
     const NamedTensors wanted = reference_step(graph, leaves, true);
-    PlanOptions options = options_for(graph, true);
-    options.device = test_device();
-    options.spill = options.device != "cpu" && seed % 3 != 0 ? kSpillToHost : folder.path();
-    options.max_chunk = 3;
-    options.unchunked = true;
+    const PlanOptions options = spilling_options(graph, folder, seed % 3 == 0);
     Plan plan = make_plan(graph, options).plan;
 
     const Graph step = make_step(graph, options);

@@ -156,7 +156,7 @@ void replace_size(Interface& interface, Symbol symbol, const Size& value) {
 bool allow_empty(Interface& interface, Unknown& unknown) {
   const Symbol symbol(unknown.name);
   const Input& first = interface.inputs.front();
-  if (unknown.least != 0 || unknown.name.ends_with('?') || is_batch_name(unknown.name) ||
+  if (unknown.least != 0 || symbol.may_be_empty() || is_batch_name(unknown.name) ||
       (first.batch_axis && first.type.shape[*first.batch_axis] == symbol)) {
     return false;
   }
@@ -213,7 +213,7 @@ void substitute(Interface& interface, Symbol symbol, Size value, const std::stri
     Unknown& kept = *find(*value.symbol());
     if (!kept.given) kept.given = find(symbol)->given;
   }
-  if (value.constant().value_or(1) < (symbol.name().ends_with('?') ? 0 : 1))
+  if (value.constant().value_or(1) < (symbol.may_be_empty() ? 0 : 1))
     fail("the node ", source, " needs ", symbol.name(), " to be ", value);
   replace_size(interface, symbol, value);
 }
