@@ -7,7 +7,6 @@ import importlib.util
 import os
 import platform
 import re
-import runpy
 import sys
 from pathlib import Path
 
@@ -22,7 +21,9 @@ def _torch_folder() -> Path:
 
 
 def _torch_version() -> str:
-    return str(runpy.run_path(str(_torch_folder() / "version.py"))["__version__"])
+    names: dict[str, object] = {}
+    exec((_torch_folder() / "version.py").read_text(), names)
+    return str(names["__version__"])
 
 
 def adapter_name(version: str) -> str:

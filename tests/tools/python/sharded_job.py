@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import gc
 import re
 from pathlib import Path
@@ -110,14 +111,87 @@ def no_gradient_is_lost(rank, ranks):
         (Checkpointed, lambda y, _: y.square().mean()),
         (nn.Linear, lambda y, mask: (y * mask).sum() / mask.sum()),
     ):
-        torch.manual_seed(0)
-        model = koila.fit(copy.deepcopy(plain := kind(8, 8)), "8MiB", shard=True)
+        plain, model = pair(functools.partial(kind, 8, 8))
         loss_of(plain(x), scored).backward()
         loss = loss_of(y := model(x[rank]), scored[rank])
         loss.item()
         loss.backward()
         close(model.weight.grad.full_tensor(), plain.weight.grad)
         del y
+
+
+def pair(make, budget="8MiB"):
+    torch.manual_seed(0)
+    plain = make()
+    return plain, koila.fit(copy.deepcopy(plain), budget, shard=True)
+
+
+def any_spelling_of_a_mean_is_global(rank):
+    generator = torch.Generator().manual_seed(0)
+    x, labels = torch.randn(32, 8, generator=generator), torch.arange(32) % 8
+    own = slice(1) if rank == 0 else slice(1, None)
+    entropy = functional.cross_entropy
+    for loss_of in (
+        lambda y, labels: entropy(y, labels).mean(),
+        lambda y, labels: entropy(y, labels)[None].sum().nan_to_num(),
+        lambda y, labels: torch.stack([entropy(y, labels), y.square().mean()]).mean(),
+        lambda y, labels: entropy(y, labels) + 0 * y.sum(),
+        lambda y, labels: (0.5 * y.square().mean(0)).sum(),
+        lambda y, labels: y.square().mean(0).mean(),
+        lambda y, labels: (y.square() / len(y)).sum(),
+        lambda y, labels: (y.square().sum(1) / (labels + 1)).mean(),
+    ):
+        plain, model = pair(lambda: nn.Linear(8, 8))
+        loss_of(plain(x), labels).backward()
+        loss_of(model(x[own]), labels[own]).backward()
+        close(model.weight.grad.full_tensor(), plain.weight.grad)
+
+
+def accumulates_in_16_bits(rank, ranks):
+    x = torch.randn(ranks, 16, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    plain, model = pair(lambda: nn.Linear(8, 8).bfloat16())
+    for each, given in ((plain, x), (model, x[rank])):
+        optimizer = torch.optim.SGD(each.parameters(), 0.5)
+        for _ in range(2):
+            optimizer.zero_grad(set_to_none=False)
+            for _ in range(2):
+                each(given).float().square().mean().backward()
+            optimizer.step()
+    assert type(model.weight.grad.to_local()) is torch.Tensor
+    torch.testing.assert_close(model.weight.full_tensor(), plain.weight, rtol=0.02, atol=0.004)
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        while x.abs().max() > 1e-2:
+            x = nn.Linear.forward(self, x) / 8
+        return x
+
+
+def evaluates_unequal_batches(rank):
+    """One rank's logits are too large to keep. Then one rank asks more questions than the other."""
+    plain, model = pair(lambda: nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 2048)))
+    x = torch.randn(4 if rank else 2048, 16)
+    with torch.no_grad():
+        logits = model(x)
+        close(logits.square().mean().item(), plain(x).square().mean().item())
+        close(logits.amax().item(), plain(x).amax().item())
+        dist.barrier()
+        plain, model = pair(lambda: Counting(8, 8, bias=False))
+        close(model(x[:4, :8] * 1000**rank), plain(x[:4, :8] * 1000**rank))
+        dist.barrier()
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        self.weight.data.clamp_(0, 1)
+        return nn.Linear.forward(self, x)
+
+
+class Replaced(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data * 0.9
+        return nn.Linear.forward(self, x)
 
 
 def refuses_what_it_cannot_make_global(rank):
@@ -134,7 +208,19 @@ def refuses_what_it_cannot_make_global(rank):
         loss.detach().numpy()
     with pytest.raises(koila.Error, match="before its memory is used"):
         loss.backward()
+    x = torch.randn(8 + rank, 4)
+    with pytest.raises(koila.Error, match="sqrt of a rank's whole batch"):
+        model(x).square().mean().sqrt().backward()
+    with pytest.raises(koila.Error, match="divide by the count"):
+        (model(x).square().sum() * (1 / len(x))).backward()
     assert model[0].weight.grad is None
+    first, second = model(x).mean(), model(x).mean()
+    first.backward()
+    with pytest.raises(koila.Error, match="end with the next backward"):
+        second.backward()
+    for kind in (Clamped, Replaced):
+        with pytest.raises(koila.Error, match="has written weight"):
+            koila.fit(kind(4, 4), "4MiB", shard=True)(x)
 
 
 if __name__ == "__main__":
@@ -143,5 +229,8 @@ if __name__ == "__main__":
     trains_as_one_process(dist.get_rank(), dist.get_world_size())
     holds_its_share(dist.get_rank(), dist.get_world_size())
     no_gradient_is_lost(dist.get_rank(), dist.get_world_size())
+    any_spelling_of_a_mean_is_global(dist.get_rank())
+    accumulates_in_16_bits(dist.get_rank(), dist.get_world_size())
+    evaluates_unequal_batches(dist.get_rank())
     refuses_what_it_cannot_make_global(dist.get_rank())
     dist.destroy_process_group()

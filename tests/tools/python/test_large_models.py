@@ -142,7 +142,8 @@ def fill_the_disk():
 
 
 def test_a_full_disk_is_an_error_that_changes_nothing(tmp_path, fill_the_disk):
-    plain, fitted = pair(deep(), BUDGET, spill=tmp_path)
+    (folder := tmp_path / "run#20260101").mkdir()  # as the compiler names a node
+    plain, fitted = pair(deep(), BUDGET, spill=folder)
     work, optimizer = backward_of(torch.randn(8, WIDTH)), OPTIMIZERS["adamw"](fitted.parameters())
     fill_the_disk(True)
     with pytest.raises(koila.Error, match="cannot spill"):
@@ -164,6 +165,13 @@ def test_a_step_that_raises_leaves_later_tensors_in_memory(tmp_path):
     with pytest.raises(ZeroDivisionError):
         torch.optim.SGD(fitted.parameters()).step(lambda: 1 / 0)
     assert not lies_in(tmp_path, torch.empty(WIDTH, WIDTH))
+
+    optimizer = torch.optim.SGD(fitted.parameters())
+    with pytest.raises(ZeroDivisionError) as kept_by_a_notebook:
+        optimizer.step(lambda: 1 / 0)
+    optimizer.step()
+    assert not lies_in(tmp_path, torch.empty(WIDTH, WIDTH))
+    del kept_by_a_notebook
 
 
 def test_inputs_and_activations_spill(tmp_path):

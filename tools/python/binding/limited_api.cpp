@@ -1,7 +1,5 @@
 #include "tools/python/binding/limited_api.h"
 
-#include <stdexcept>
-
 // From libtorch_python, whose headers need the whole C API. A change in either function's
 // parameters changes its symbol, so the module would not load.
 // NOLINTBEGIN(readability-identifier-naming)
@@ -125,8 +123,10 @@ Module::Module(PyModuleDef& definition, Translator translate)
     : module_(own(PyModule_Create(&definition))), translate_(translate) {
   const at::Tensor sample = at::detail::make_tensor<c10::TensorImpl>(
       c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), at::kCPU);
-  if (!reinterpret_cast<const TensorObject*>(cast(sample).get())->tensor.is_same(sample))
-    throw std::runtime_error("this torch's tensors are laid out in a way that Koila does not know");
+  if (!reinterpret_cast<const TensorObject*>(cast(sample).get())->tensor.is_same(sample)) {
+    PyErr_SetString(PyExc_ImportError, "Koila does not know how this torch lays out its tensors");
+    throw PythonError();
+  }
 }
 
 void Module::add(const char* name, Py_ssize_t count, std::function<Object(PyObject* const*)> body) {

@@ -140,8 +140,8 @@ void define_tensors(Module& module) {
   module.define("blank_tensor", blank_tensor);
   module.define("is_mapped", is_mapped);
   module.define("evict", evict);
-  const auto narrowed = [](const at::Tensor& sums, const at::Tensor& like) {
-    return narrowed_gradient(sums, like.scalar_type());
+  const auto narrowed = [](const at::Tensor& sums, std::int64_t type) {
+    return narrowed_gradient(sums, static_cast<at::ScalarType>(type));
   };
   module.define("narrowed", narrowed, Gil::released);
   module.define("file_allocations", [](const std::string& folder, const Integers& reserved) {

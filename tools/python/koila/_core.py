@@ -6,7 +6,6 @@ from types import ModuleType
 from typing import Any
 
 import _koila_launcher
-import torch
 from torch import Tensor
 
 
@@ -34,11 +33,7 @@ file_tensor: Callable[[str, int], Tensor] = _native.file_tensor
 blank_tensor: Callable[[int], Tensor] = _native.blank_tensor
 is_mapped: Callable[[Tensor], bool] = _native.is_mapped
 evict: Callable[[Tensor], None] = _native.evict
-
-
-def narrowed(sums: Tensor, dtype: torch.dtype) -> Tensor:
-    result: Tensor = _native.narrowed(sums, torch.empty(0, dtype=dtype, device="meta"))
-    return result
+narrowed: Callable[[Tensor, int], Tensor] = _native.narrowed  # to a c10::ScalarType
 
 
 class FileAllocations:
@@ -65,11 +60,17 @@ class Memory:
 
 
 class Runner:
-    """From what `save` gave, or from the arguments of RecordedPlan's constructor."""
+    def __init__(self, held: object) -> None:
+        self._held = held
 
-    def __init__(self, memory: Memory, *given: object) -> None:
-        make = _native.load_plan if len(given) == 1 else _native.compile_plan
-        self._held = make(memory.held, *given)
+    @classmethod
+    def compiled(cls, memory: Memory, *arguments: object) -> "Runner":
+        """The arguments are those of RecordedPlan's constructor."""
+        return cls(_native.compile_plan(memory.held, *arguments))
+
+    @classmethod
+    def loaded(cls, memory: Memory, saved: bytes) -> "Runner":
+        return cls(_native.load_plan(memory.held, saved))
 
     def save(self) -> bytes:
         return bytes(_native.save_plan(self._held))

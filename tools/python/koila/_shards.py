@@ -119,8 +119,15 @@ def whole_weights(scope: Scope) -> Iterator[None]:
         exchange.awaits_backward |= whole.requires_grad
     for parameters, name, weight in places:
         parameters[name] = wholes[id(weight)]
+    given = {numbers[key]: (cell_of(each), cell_of(each).value) for key, each in wholes.items()}
     try:
         yield
     finally:
         for parameters, name, weight in places:
             parameters[name] = weight
+    for number, (cell, value) in given.items():
+        if cell.real is not None or cell.read() is not value:
+            raise Error(
+                f"the model has written {scope.shares[number].name} or taken its memory, and a "
+                "sharded weight would lose that. Change it outside the model, or make it a buffer"
+            )

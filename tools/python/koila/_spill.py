@@ -195,6 +195,7 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    _after_step(optimizer)  # of a step that raised, whose traceback a notebook keeps
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     with plain_pytorch():
         _follow_to_host(optimizer, weights)
@@ -210,7 +211,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
                     state[name] = each.detach()
                     _move([state[name]], scope.spill)
         new = [each for each, state in zip(mapped.values(), states, strict=True) if not state]
-        sizes = [each.nbytes for each in new if each.requires_grad] if new else []
+        sizes = [each.nbytes for each in new if each.requires_grad]
     guarded = Guarded(kwargs)
     copies = state_copies(optimizer) if sizes else 0
     guarded.files = _core.FileAllocations(scope.spill, sizes * copies)

@@ -225,5 +225,10 @@ def _compile(recording: Recording, account: Account, family: Family) -> Plan:
 
 
 def _node_named(error: Error, recording: Recording) -> Value | None:
-    named = re.search(r"\w#(\d+)", str(error))
-    return list(recording.slots)[int(named[1])] if named else None
+    """The compiler names a node by its operator and slot. A folder's name may look alike."""
+    text, values = str(error), list(recording.slots)
+    for name, slot in re.findall(r"/([^/\s]+)#(\d+)", text):
+        for value in values[int(slot) : int(slot) + 1]:
+            if name == "result" or (value.call and name in value.call.name):
+                return value
+    return None

@@ -63,6 +63,11 @@ def check_leaves(recording: Recording) -> None:
         if type(leaf) is Withheld:
             raise StaleError(f"'{leaf.name}' is not returned: koila.fit's `outputs` leaves it out")
         if type(leaf) is Leaf and leaf.has_changed():
+            if leaf in exchange.leaves:
+                raise StaleError(
+                    "this tensor was never computed, and a sharded model's results end with the "
+                    "next backward(). Call backward() after each call, or once on their sum"
+                )
             what = "a weight" if leaf.is_weight else f"the input {leaf.name}".rstrip()
             raise StaleError(
                 f"this tensor was never computed, and {what} of shape {list(leaf.layout.shape)} "

@@ -24,7 +24,8 @@ from koila._graph.values import Value
 class Progress(enum.IntEnum):
     WORKING = 0
     RUN_DONE = 1
-    WAITING = 2  # for all ranks, at the start or the end of a backward pass
+    CALL_DONE = 2  # of the model, with no backward pass to follow
+    WAITING = 3  # for all ranks, at the start or the end of a backward pass
 
 
 class Pages:
@@ -58,6 +59,16 @@ def rows_of(whole: Tensor, rank: int, ranks: int) -> Tensor:
     return whole[rank * step : (rank + 1) * step]
 
 
+def _accumulate(weight: Any, sums: Tensor) -> None:
+    with plain_pytorch():
+        local = sums.to(weight.dtype)
+        if weight.grad is not None:
+            weight.grad._local_tensor.add_(local)
+            return
+    layout = {"shape": weight.shape, "stride": weight.stride()}
+    weight.grad = type(weight).from_local(local, weight.device_mesh, weight.placements, **layout)
+
+
 class Exchange:
     def __init__(self) -> None:
         self.group: Any = None
@@ -69,6 +80,7 @@ class Exchange:
         self.hides_loss = False  # it has its elements, and no longer shows what it is a mean of
         self.portion: float | None = None  # of the global loss that this rank's is
         self.awaits_backward = False
+        self.runs = 0  # that this rank has made with the others
 
     def leaf_for(self, number: int) -> Leaf:
         """Only a plan may read it."""
@@ -94,9 +106,12 @@ class Exchange:
     def joins(self, recording: Recording) -> bool:
         return self.reads(recording.leaves) or bool(self.takes(recording))
 
-    def serve(self, until: Progress) -> None:
-        while self._round((), {}, until) < until:
-            pass
+    def serve(self, until: Progress, vote: bool = False) -> bool:
+        """Returns whether any rank votes."""
+        while True:
+            least, voted = self._round((), {}, until, vote)
+            if least >= until:
+                return voted
 
     def end_backward(self) -> None:
         if lost := self.gradients.keys() - self.given:
@@ -108,15 +123,8 @@ class Exchange:
         self.expire()
         for share in filter(None, (each() for each in self.shares)):
             if (sums := share.sums) is not None:
-                share.sums, weight = None, share.parameter
-                gradient = type(weight).from_local(
-                    sums.to(weight.dtype),
-                    weight.device_mesh,
-                    weight.placements,
-                    shape=weight.shape,
-                    stride=weight.stride(),
-                )
-                weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+                share.sums = None
+                _accumulate(share.parameter, sums)
 
     def abandon(self) -> None:
         """What a failed pass has summed is dropped."""
@@ -130,13 +138,19 @@ class Exchange:
             raise Error("another rank uses a sharded model that this one has deleted")
         return share
 
-    def _round(self, wanted: Collection[int], ready: Mapping[int, Tensor], own: Progress) -> int:
-        """Returns the least progress among the ranks."""
+    def _round(
+        self,
+        wanted: Collection[int],
+        ready: Mapping[int, Tensor],
+        own: Progress,
+        vote: bool = False,
+    ) -> tuple[int, bool]:
+        """Returns the least progress among the ranks, and whether any votes."""
         count = len(self.shares)
-        flags = bytearray(2 * count + 1)
+        flags = bytearray(2 * count + 2)
         for position in (*wanted, *(count + number for number in ready)):
             flags[position] = 1
-        flags[-1] = max(Progress) - own
+        flags[-2:] = vote, max(Progress) - own
         with plain_pytorch():
             dist.all_reduce(
                 torch.frombuffer(flags, dtype=torch.uint8), dist.ReduceOp.MAX, self.group
@@ -146,7 +160,7 @@ class Exchange:
                     self._gather(self._share(position), position in wanted)
                 else:
                     self._reduce(self._share(position - count), ready.get(position - count))
-        return max(Progress) - flags[-1]
+        return max(Progress) - flags[-1], bool(flags[-2])
 
     def _gather(self, share: Share, keeps: bool) -> None:
         whole, ranks = share.whole.tensor, dist.get_world_size()
@@ -209,6 +223,7 @@ class Visit:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._keep(set())
+        exchange.runs += 1
         if kind is None:
             exchange.serve(Progress.RUN_DONE)
 

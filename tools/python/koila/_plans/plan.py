@@ -24,6 +24,7 @@ from koila._plans.budget import LEAST_SPILLED_BYTES, Scope, Spilling
 from koila._plans.exchange import Pages, Visit, exchange
 from koila._plans.lowering import Lowering, Sample
 from koila._plans.packed import tensors_inside
+from koila._plans.program import TYPE_CODES
 
 SECONDS_WORTH_SAVING = 2.0
 SECONDS_BEFORE_PROGRESS = 2.0
@@ -51,10 +52,10 @@ class Plan:
             for index, inner in enumerate(tensors_inside(weight)):
                 names.setdefault(id(inner), f"{name}.{index}")
         self._spilling = spilling
-        large = [root.type.nbytes >= LEAST_SPILLED_BYTES for root in recording.roots]
-        gradients = [i for i in range(recording.gradients) if spilling.gradients and large[i]]
-        self._exchanged = exchange.takes(recording)
-        gradients = self._exchanged if exchange.joins(recording) else gradients
+        self._exchanged = gradients = exchange.takes(recording)
+        if spilling.gradients and not exchange.joins(recording):
+            sizes = [root.type.nbytes for root in recording.roots[: recording.gradients]]
+            gradients = [i for i, size in enumerate(sizes) if size >= LEAST_SPILLED_BYTES]
         self._gradients = {i: recording.roots[i].type for i in gradients}
         names |= {id(s.origin): s.name for each in scopes for s in each.shares.values()}
         lowering = Lowering(recording, samples, names)
@@ -85,12 +86,12 @@ class Plan:
         if not saved:
             start = time.monotonic()
             with _progress(self._name), _in_python_words(), plain_pytorch(autograd=True):
-                self._runner = _core.Runner(memory, *given)
+                self._runner = _core.Runner.compiled(memory, *given)
             if dry_device or time.monotonic() - start <= SECONDS_WORTH_SAVING:
                 return
             disk.write(path, saved := self._runner.save())
             del self._runner  # it lies scattered over the compiler's pages, and would keep them all
-        self._runner = _core.Runner(memory, saved)
+        self._runner = _core.Runner.loaded(memory, saved)
         memory.trim()
 
     def report(self) -> dict[str, Any]:
@@ -153,7 +154,7 @@ class Plan:
             outputs, self.chunks = self._runner.run(inputs, held_bytes, prepaid, visit)
             for index, kind in self._gradients.items():
                 if visit is None:
-                    outputs[index] = _core.narrowed(outputs[index], kind.dtype)
+                    outputs[index] = _core.narrowed(outputs[index], TYPE_CODES[kind.dtype])
                 else:  # the exchange has taken it, and nothing reads this
                     outputs[index] = Pages(kind.shape, kind.dtype).tensor
         return outputs

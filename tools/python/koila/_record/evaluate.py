@@ -17,7 +17,7 @@ from koila._graph.types import TensorType, type_of
 from koila._graph.values import COSTLY, TRAINING, Value, find_call
 from koila._plans.budget import Scope, lazy_scope
 from koila._plans.compute import StaleError, check_leaves, compute
-from koila._plans.exchange import exchange
+from koila._plans.exchange import Progress, exchange
 from koila._record import lookahead, operands
 from koila._record.cells import Real, cell_of, current_task, is_training, living, unrun
 from koila._record.deferred import NO_VALUE
@@ -71,8 +71,10 @@ def memory_of(tensor: Tensor, written: bool = False) -> Tensor:
 
 def peek(values: Sequence[Value]) -> list[Tensor]:
     """For code that needs a value in the middle of a step."""
-    if all(value.tensor is not None for value in values):
-        return compute(values, _scope_of(values))
+    scope = _scope_of(values)
+    # What is kept depends on a rank's room, and they must all need the same runs.
+    if all(value.tensor is not None for value in values) or _is_collective(values, scope):
+        return compute(values, scope)
     flags = 0
     for value in values:
         flags |= value.flags
@@ -83,19 +85,33 @@ def peek(values: Sequence[Value]) -> list[Tensor]:
             optional = _within(targets_of(held), AT_STEP_END, AT_STEP_END)
             return realise([], optional, _writes(training=False), True, values)
     if not flags & COSTLY:
-        return compute(values, _scope_of(values))
+        return compute(values, scope)
     return lookahead.read(values) or _keeping(values)
 
 
-def settle(training: bool, each: float = AT_STEP_END, since: int | None = None) -> None:
-    """Computes what Python refers to, if it fits. What is newer than `since` stays deferred."""
+def _is_collective(values: Sequence[Value], scope: Scope) -> bool:
+    """A read after a sharded model's call, where no backward pass makes the ranks meet again."""
+    return bool(scope.shares) and not state.depth and not any(v.flags & TRAINING for v in values)
+
+
+def settle(
+    training: bool, each: float = AT_STEP_END, since: int | None = None, together: bool = False
+) -> None:
+    """Computes what Python refers to, if it fits. What is newer than `since` stays deferred.
+
+    Reading a deferred result of a sharded model takes all the ranks. So if they settle `together`,
+    and one has too little room, all leave the same results deferred.
+    """
     held, _ = living()
     chosen = [tensor for tensor in unrun(held) if training or not is_training(tensor)]
     wanted = [tensor for tensor in chosen if cell_of(tensor).wanted]
-    optional = _within(
-        targets_of(t for t in chosen if cell_of(t).wanted is None), each, AT_STEP_END
-    )
+    targets = targets_of(tensor for tensor in chosen if cell_of(tensor).wanted is None)
+    optional = _within(targets, each, AT_STEP_END)
+    if together and exchange.serve(Progress.CALL_DONE, len(optional) < len(targets)):
+        optional = [target for target in optional if not target.value.type.shape]
     realise(targets_of(wanted), optional, _writes(training), True, planned=since is not None)
+    if together:
+        exchange.serve(Progress.CALL_DONE)
     retire(tensor for tensor in held if since is None or cell_of(tensor).order < since)
 
 
@@ -372,6 +388,7 @@ def _writes(training: bool) -> list[Leaf]:
 
 def _within(targets: list[Target], each: float, total: float, taken: int = 0) -> list[Target]:
     """Those that fit these shares of the room, the smaller ones first. Their order stays."""
+    targets = [target for target in targets if not exchange.reads(target.value.inputs)]
     if not targets:
         return []
     values = [target.value for target in targets]

@@ -18,6 +18,7 @@ from koila._graph.keys import plain_pytorch
 from koila._graph.recording import Recording
 from koila._graph.values import Value, next_order
 from koila._plans.budget import Scope
+from koila._plans.exchange import exchange
 from koila._record import evaluate, lookahead, writes
 from koila._record.cells import cell_of, current_task, is_training, living, unrun
 from koila._record.operands import declare_argument, guard
@@ -90,7 +91,7 @@ class Call:
         self._outermost, self._paused = state.depth == 0, state.paused
         if self._outermost:
             if self._scope is not None:
-                self._start = begin_step(self._scope)
+                self._start, self._runs = begin_step(self._scope), exchange.runs
                 self._leaves = declare_arguments(self._scope, self._arguments)
             writes.intercept(False)
             pause_for_optimizers()
@@ -123,7 +124,10 @@ class Call:
             scope.unrun = [cell_of(tensor).read() for tensor in results]
         if current_task() == -1 and not any(map(is_training, results)):
             del results
-            evaluate.settle(training=False, each=evaluate.MIDWAY, since=self._start)
+            together = bool(scope.shares) and (
+                exchange.runs > self._runs or exchange.joins(Recording(scope.unrun))
+            )
+            evaluate.settle(False, evaluate.MIDWAY, self._start, together)
 
 
 def backward_pass() -> Call:
