@@ -167,7 +167,8 @@ std::vector<Buffer> interface_of(const Graph& graph) {
                        .dtype = type.dtype,
                        .shape = type.shape,
                        .aliases = leaf.aliases,
-                       .reached_by = leaf.reached_by});
+                       .reached_by = leaf.reached_by,
+                       .batch_axis = leaf.batch_axis.value_or(0)});
   }
   for (const Node& node : graph.nodes) {
     for (std::size_t i = 0; node.op->is(Builtin::pause) && i < node.operands.size(); ++i) {

@@ -97,6 +97,7 @@ std::vector<InputInfo> Runner::inputs() const {
   for (const BufferId id : entry.ids(Role::input)) {
     const Buffer& buffer = entry.buffer(id);
     InputInfo& input = inputs.emplace_back(InputInfo{buffer.name, scalar_type_of(buffer.dtype)});
+    input.batch_axis = buffer.batch_axis;
     for (const Size& size : buffer.shape) input.shape.push_back(size.constant().value_or(-1));
   }
   return inputs;

@@ -47,6 +47,7 @@ struct Buffer {
   bool spilled = false;              // it lies outside the budget, or may: see spill.h
   /// Of a gradient: the outputs that reach it. Empty if all do, or the plan's own loss.
   std::vector<std::string> reached_by;
+  int batch_axis = 0;  // of an input
 };
 
 /// An index into Program::buffers followed by Schedule::temporaries.

@@ -99,6 +99,7 @@ Json write(const Buffer& buffer) {
   if (!buffer.reached_by.empty()) json["aliases"] = buffer.reached_by;
   if (!buffer.reason.empty()) json["reason"] = buffer.reason;
   if (buffer.spilled) json["spilled"] = true;
+  if (buffer.batch_axis != 0) json["batch_axis"] = buffer.batch_axis;
   return json;
 }
 
@@ -222,6 +223,7 @@ class Reader {
                 json.value("aliases", std::vector<std::string>{}),
                 json.value("reason", ""),
                 json.value("spilled", false)};
+    read.batch_axis = json.value("batch_axis", 0);
     // The file has one key for both.
     if (read.role == Role::gradient || read.role == Role::input_gradient)
       std::swap(read.aliases, read.reached_by);

@@ -181,11 +181,36 @@ def test_files_that_would_be_misread_are_refused(planned):
     refuse(["data.pt"], "never read")
 
 
-def test_shards_whose_numbers_disagree_are_refused(planned):
+@pytest.mark.parametrize(
+    ("inputs", "targets"),
+    [("0 1", "0 2"), ("0-of-3 1-of-3", "0-of-3 2-of-3"), ("cat dog", "dog emu")],
+)
+def test_shards_whose_names_disagree_are_refused(planned, inputs, targets):
+    for name, array, stems in (("x", X, inputs), ("target", TARGET, targets)):
+        (planned / "data" / name).mkdir(parents=True)
+        for stem in stems.split():
+            np.save(planned / "data" / name / stem, array)
+    planned.refuse(command("train", "data"), "would be paired with")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_shards_whose_lengths_disagree_are_refused(planned, name):
     (planned / "data").mkdir()
-    for name, array in {"x_0": X, "x_1": X, "target_0": TARGET, "target_2": TARGET}.items():
-        np.save(planned / "data" / name, array)
-    planned.refuse(command("train", "data"), "x_1.npy", "target_2.npy")
+    arrays = {"x_0": X[:3], "x_1": X[3:], "target_0": TARGET[:5], "target_1": TARGET[5:]}
+    for stem, array in arrays.items():
+        np.save(planned / "data" / stem, array)
+    planned.refuse(command(name, "data"), "x_0.npy", "target_0.npy")
+
+
+def test_samples_are_never_drawn_along_time(shell):
+    x = torch.randn(4, 4, 3)
+    shell.export(nn.Linear(3, 3), x, dynamic_axes={"x": {0: "time", 1: "batch"}})
+    shell.run("koilac model.onnx --loss mse --device cpu --budget 8MiB -o plan")
+    shell.save("first", x=x, target=x.clone())
+    shell.save("second", x=x, target=x.clone())
+    assert result_of(shell, "run", "first")
+    shell.refuse(command("train", "first"), "batch on axis 1")
+    shell.refuse(command("run", "first", "second"), "batch on axis 1")
 
 
 def test_a_folder_that_links_to_itself_is_refused(planned):

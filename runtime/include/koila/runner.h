@@ -22,6 +22,7 @@ struct InputInfo {
   std::string name;
   at::ScalarType dtype = at::kFloat;
   std::vector<std::int64_t> shape;  // -1 where the size is free
+  int batch_axis = 0;
 };
 
 /// Runs a plan inside a budget. Copies refer to the same runner.

@@ -82,6 +82,7 @@ Column::Column(InputInfo input, std::vector<Shard> shards)
     return concat(shard.array.type,
                   checksum_of(*shard.file, shard.array.offset, shard.array.bytes()));
   };
+  if (shards_.size() > 1) require_batch_first(input_);
   const Shard& first = shards_[0];
   std::int64_t rows = 0;
   for (const Shard& shard : shards_) {
@@ -196,6 +197,25 @@ void Column::check_exact(const at::Tensor& stored, const at::Tensor& converted,
        values[at].item<double>(), " in ", place_of((first + at) / row_elements_),
        ", and the plan takes ", rounds ? "" : "whole ", "numbers that fit ", dtype_of(input_.dtype),
        ". Correct or remove that row. The first row is 0");
+}
+
+void require_batch_first(const InputInfo& input) {
+  if (input.batch_axis == 0) return;
+  fail("'", input.name, "' has its batch on axis ", input.batch_axis,
+       ", and data is read along axis 0. Export the model with the batch first. If axis 0 is the "
+       "batch, compile with --batch-axis ",
+       input.name, "=0");
+}
+
+void check_paired(const Column& a, const Column& b) {
+  const bool paired = a.shards().size() == b.shards().size();
+  for (std::size_t i = 0; paired && i < a.shards().size(); ++i) {
+    const Shard& one = a.shards()[i];
+    const Shard& other = b.shards()[i];
+    if (one.array.shape[0] == other.array.shape[0]) continue;
+    fail("'", a.name(), "' has ", one.array.shape[0], " samples in ", one.source.string(),
+         ", but '", b.name(), "' has ", other.array.shape[0], " in ", other.source.string());
+  }
 }
 
 void fail_with_rows(const IndexError& error, std::span<const Column> columns,

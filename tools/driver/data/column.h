@@ -47,6 +47,11 @@ class Column {
   std::int64_t row_elements_ = 1;
 };
 
+/// Rows are drawn and joined along the first axis, which for another layout would mix up a sample.
+void require_batch_first(const InputInfo& input);
+/// Shards that come in pairs must match, or each later sample would get another's label.
+void check_paired(const Column& a, const Column& b);
+
 /// Throws `error` again, with the rows in which the batch has its index. `rows` gives the row of
 /// the columns for each of the batch's, and is empty if the batch is all of them.
 [[noreturn]] void fail_with_rows(const IndexError& error, std::span<const Column> columns,

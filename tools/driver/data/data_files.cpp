@@ -45,10 +45,11 @@ std::vector<fs::path> data_files_in(const fs::path& folder) {
   return paths;
 }
 
-/// The last number in a file's name, without leading zeros. Empty if there is none.
+/// The last number in a file's name but for a total, as in "2-of-8", and without leading zeros.
+/// Empty if there is none.
 std::string shard_number_of(const fs::path& path) {
   constexpr const char* kDigits = "0123456789";
-  const std::string stem = path.stem().string();
+  const std::string stem = path.stem().string().substr(0, path.stem().string().rfind("-of-"));
   const std::size_t last = stem.find_last_of(kDigits);
   if (last == std::string::npos) return "";
   const std::size_t first = stem.find_last_not_of(kDigits, last) + 1;
@@ -162,14 +163,20 @@ void DataFiles::name_arrays(const std::vector<InputInfo>& inputs) {
     for (const Array& array : arrays_) {
       if (array.names.front() == input.name) paths.push_back(files_[array.file].input->path());
     }
-    if (paths.size() < 2 || std::ranges::count(paths, "", shard_number_of) > 0) continue;
+    if (paths.size() < 2) continue;
     if (first.empty()) first = paths;
     if (paths.size() != first.size()) continue;
-    const auto [one, other] =
-        std::ranges::mismatch(first, paths, {}, shard_number_of, shard_number_of);
+    std::set<fs::path> stems;
+    for (const fs::path& path : paths) stems.insert(path.stem());
+    const auto may_pair = [&](const fs::path& a, const fs::path& b) {
+      if (shard_number_of(a).empty() || shard_number_of(b).empty())
+        return a.stem() == b.stem() || !stems.contains(a.stem());
+      return shard_number_of(a) == shard_number_of(b);
+    };
+    const auto [one, other] = std::ranges::mismatch(first, paths, may_pair);
     if (one != first.end()) {
       fail(one->string(), " would be paired with ", other->string(),
-           ". A shard may be missing; if not, give both the same number");
+           ". A shard may be missing; if not, give both the same name or number");
     }
   }
 }

@@ -54,7 +54,13 @@ std::vector<Column> columns_in(DataFiles& files, const Runner& runner,
   std::vector<Column> columns;
   for (const InputInfo& input : wanted) {
     std::vector<Shard> shards = files.shards(input.name, scratch);
-    if (!shards.empty()) columns.emplace_back(input, std::move(shards));
+    if (shards.empty()) continue;
+    const Column& column = columns.emplace_back(input, std::move(shards));
+    // Inputs of different lengths, such as queries and a corpus, need not be divided alike.
+    for (const Column& other : columns) {
+      if (other.per_sample() && column.per_sample() && other.shape()[0] == column.shape()[0])
+        check_paired(other, column);
+    }
   }
   return columns;
 }

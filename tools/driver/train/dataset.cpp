@@ -22,22 +22,6 @@ constexpr std::int64_t kMaxSamples = std::int64_t{1} << 30;
        "=FILE.npy.");
 }
 
-/// Shards that come in pairs must match, or each later sample would get another's label.
-void check_same_samples(const Column& a, const Column& b) {
-  const bool paired = a.shards().size() == b.shards().size();
-  for (std::size_t i = 0; paired && i < a.shards().size(); ++i) {
-    const Shard& one = a.shards()[i];
-    const Shard& other = b.shards()[i];
-    if (one.array.shape[0] == other.array.shape[0]) continue;
-    fail("'", a.name(), "' has ", one.array.shape[0], " samples in ", one.source.string(),
-         ", but '", b.name(), "' has ", other.array.shape[0], " in ", other.source.string());
-  }
-  if (a.shape()[0] != b.shape()[0]) {
-    fail("'", a.name(), "' has ", a.shape()[0], " samples, but '", b.name(), "' has ",
-         b.shape()[0]);
-  }
-}
-
 }  // namespace
 
 Dataset::Dataset(const std::vector<std::string>& sources, const std::vector<InputInfo>& inputs,
@@ -47,6 +31,7 @@ Dataset::Dataset(const std::vector<std::string>& sources, const std::vector<Inpu
   files.name_arrays(inputs);
   ScratchFile scratch(spill_folder_);
   for (const InputInfo& input : inputs) {
+    require_batch_first(input);
     std::vector<Shard> shards = files.shards(input.name, scratch);
     if (shards.empty()) fail_without(input.name, files);
     columns_.emplace_back(input, std::move(shards));
@@ -59,7 +44,11 @@ Dataset::Dataset(const std::vector<std::string>& sources, const std::vector<Inpu
   if (size_ < 1 || size_ > kMaxSamples)
     fail("'", first->name(), "' has ", size_, " samples, and it must have from 1 to ", kMaxSamples);
   for (const Column& column : columns_) {
-    if (column.per_sample()) check_same_samples(*first, column);
+    if (column.per_sample()) check_paired(*first, column);
+    if (column.per_sample() && column.shape()[0] != size_) {
+      fail("'", first->name(), "' has ", size_, " samples, but '", column.name(), "' has ",
+           column.shape()[0]);
+    }
     column.check_values();
   }
 }
