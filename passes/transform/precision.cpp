@@ -1,5 +1,8 @@
 #include "passes/transform/precision.h"
 
+#include <ranges>
+#include <unordered_set>
+
 #include "compiler/ir/operator.h"
 #include "compiler/ops/math.h"
 #include "passes/transform/rewriter.h"
@@ -19,6 +22,18 @@ std::optional<Expr> narrow_product(Rewriter& r, const Node& node, DType narrow) 
   return cast(r.builder().clone_with(node, rounded)[0], DType::f32);
 }
 
+/// Such are a quantised model's products, which 16 bits would round or overflow.
+std::unordered_set<ValueId> cast_to_integers(const Graph& graph) {
+  std::unordered_set<ValueId> values;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if ((node.op->is(Builtin::cast) && !is_floating(graph.type(node.results[0]).dtype)) ||
+        (node.op->view && values.contains(node.results[0]))) {
+      values.insert(node.operands[0]);
+    }
+  }
+  return values;
+}
+
 }  // namespace
 
 Graph mix_precision(Graph graph, DType narrow) {
@@ -26,8 +41,10 @@ Graph mix_precision(Graph graph, DType narrow) {
   graph.notes.push_back(concat("--precision ", half ? "fp16" : "bf16",
                                " changes the result: matrix products and convolutions round to ",
                                half ? "float16" : "bfloat16"));
-  return Rewriter::run(std::move(graph), [narrow](Rewriter& r, const Node& node) {
-    return narrow_product(r, node, narrow);
+  const std::unordered_set<ValueId> whole = cast_to_integers(graph);
+  return Rewriter::run(std::move(graph), [&](Rewriter& r, const Node& node) {
+    const bool is_whole = !node.results.empty() && whole.contains(node.results[0]);
+    return is_whole ? std::nullopt : narrow_product(r, node, narrow);
   });
 }
 

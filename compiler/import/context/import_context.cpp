@@ -344,10 +344,14 @@ bool ImportContext::depends_on_data(const Size& size) const {
 Expr ImportContext::range_of(Expr x, int dim, const Size& start, const Size& end,
                              std::int64_t step) {
   const Size size = x.size(dim);
-  if (step == 1 && std::ranges::any_of(Shape{size, start, end}, has_data_size)) {
+  if (step > 0 && step < kEndless && std::ranges::any_of(Shape{size, start, end}, has_data_size)) {
     const std::optional<Size> from = clamped_bound(start, size);
     const std::optional<Size> to = clamped_bound(end, size);
-    if (from && to) return narrow(x, dim, *from, max(*to - *from, 0));
+    if (from && to && step == 1) return narrow(x, dim, *from, max(*to - *from, 0));
+    if (from && to) {
+      const Expr steps = arange(*this, ceil_div(max(*to - *from, 0), step));
+      return take(x, dim, value_of(*this, *from) + steps * value_of(*this, step));
+    }
   }
   const bool whole = start == 0 && end.constant() >= kEndless;
   if (whole || step != 1 || !depends_on_data(size) || !start.constant() || !end.constant())

@@ -144,7 +144,7 @@ Results loop_on_data(OnnxCall& c, const OnnxGraph& body, std::int64_t done, cons
     arguments.emplace_back(
         variables.emplace_back(context, before, variables.size(), first).value());
   const Expr turn = variables[0].value();
-  Expr goes_on = c.has(1) ? variables[1].value() : full(context, {}, DType::boolean, 1);
+  Expr goes_on = variables[1].value();
   if (c.has(0)) goes_on = pointwise("logical_and", {goes_on, lt(turn, c.input(0))});
   const std::size_t test = context.end_block(goes_on);
 
@@ -192,14 +192,15 @@ Results loop(OnnxCall& c) {
   const OnnxGraph& body = body_of(c, "body");
   if (c.values.size() < 2) fail("it lacks inputs");
   OnnxValues state(c.values.begin() + 1, c.values.end());
+  // ONNX then ignores the body's condition. onnxruntime heeds it, and onnxscript's `break` needs
+  // that.
   if (!c.has(1)) state[0] = full(c.context, {}, DType::boolean, 1);
   std::vector<Sequence> collected;
   if (c.has(0) && decides_late(c, c.input(0))) return loop_on_data(c, body, 0, state, collected);
   const std::int64_t count = c.has(0) ? fixed(c.context, c.context.size(c.input(0))) : INT64_MAX;
   for (std::int64_t i = 0; i < count; ++i) {
-    if (c.has(1) && decides_late(c, tensor_in(state[0])))
-      return loop_on_data(c, body, i, state, collected);
-    if (c.has(1) && c.context.number(tensor_in(state[0])) == 0) break;
+    if (decides_late(c, tensor_in(state[0]))) return loop_on_data(c, body, i, state, collected);
+    if (c.context.number(tensor_in(state[0])) == 0) break;
     step_count(c.context, i + 1);
     OnnxValues arguments = state;
     arguments.insert(arguments.begin(), value_of(c.context, i));

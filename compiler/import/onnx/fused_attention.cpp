@@ -202,9 +202,12 @@ Heads grouped_heads(OnnxCall& c) {
 Results group_query_attention(OnnxCall& c) {
   refuse_flags(c, {"qk_output"});
   if (c.has(12) || c.has(13)) fail("a quantised cache is not supported");
+  c.choice("k_quant_type", {"NONE"});
+  c.choice("v_quant_type", {"NONE"});
   Heads heads = grouped_heads(c);
   const Size length = heads.query.size(2);
-  const Size total = c.context.size(c.input(6));
+  const Size total =
+      c.context.read_size(cast(reshape(c.input(6), {}), DType::i64), c.context.hint(length));
   // A first prompt may be padded at its end. Otherwise each sample's new tokens are its last.
   const Expr ends = along(cast(c.input(5), DType::i64), 0, 4) + 1.0;
   const Expr kept = where(is_positive(c.context, total - length), ends - scalar_like(ends, length),

@@ -84,6 +84,7 @@ Expr label_list(OnnxCall& c, const std::string& what) {
 }
 
 Results encode_labels(OnnxCall& c) {
+  c.ignore("default_string");
   const Expr keys = label_list(c, "keys");
   const Expr values = label_list(c, "values");
   c.context.require_equal(keys.size(0), values.size(0));

@@ -154,7 +154,10 @@ Results linear_gemm(OnnxCall& c) {
 }
 
 Results product_to_float(OnnxCall& c) {
-  const Expr y = cast(product_at(c, 0, 4, 1, 5), DType::f32) * product_scale(c, 2, 3);
+  // The scales may come in either order, and a vector is always by column.
+  const Expr scale =
+      by_line(quantization_parameter(c, 2), 1, 2) * by_line(quantization_parameter(c, 3), 1, 2);
+  const Expr y = cast(product_at(c, 0, 4, 1, 5), DType::f32) * scale;
   return cast(c.has(6) ? y + widened(c.input(6)) : y, c.input(2).dtype());
 }
 

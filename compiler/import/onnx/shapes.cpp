@@ -78,9 +78,11 @@ Results reshape_to(OnnxCall& c) {
   const bool zero_is_size = c.flag("allowzero");
   for (int dim = 0; dim < std::ssize(shape); ++dim) {
     if (shape[dim] == 0 && !zero_is_size) shape[dim] = x.size(dim);
-    // There, a 0 would stand for the input's size.
-    if (!zero_is_size && has_data_size(shape[dim]) && dim < x.rank() && shape[dim] != x.size(dim))
-      c.context.graph().guards.push_back({1, shape[dim], false, c.context.source()});
+    // There, a 0 would stand for the input's size, which must then be 0 too.
+    if (!zero_is_size && has_data_size(shape[dim]) && dim < x.rank() && shape[dim] != x.size(dim)) {
+      c.context.graph().guards.push_back(
+          {min(x.size(dim), 1), shape[dim], false, c.context.source()});
+    }
   }
   return c.context.view(x, shape);
 }

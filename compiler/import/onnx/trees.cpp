@@ -195,6 +195,8 @@ Results tree_classifier(OnnxCall& c) {
   // Two classes may have one score, which is the second's though it is listed as the first's.
   const Ints& ids = c.get<Ints>("class_ids");
   const bool has_one_score = classes == 2 && std::ranges::count(ids, 0) == std::ssize(ids);
+  if (classes == 2 && std::ranges::count(ids, 0) == 0)
+    fail("a single score that is listed as the second class's is not supported");
   const Forest forest = numbered_forest(c, "class", has_one_score ? 1 : classes, Aggregate::sum);
   Expr scores = based_scores(c, forest);
   if (has_one_score) {

@@ -124,3 +124,12 @@ def test_group_query_attention(koila, settings, past, length, ends):
     operands = fresh + caches + lengths + tables
     name = MS + "GroupQueryAttention"
     agrees(koila, name, operands, "y keys values", num_heads=4, kv_num_heads=2, **settings)
+
+
+def test_group_query_attention_as_onnxruntime_saves_it(koila):
+    """It writes out the defaults, and the total length may be an input."""
+    fresh = [Fed(normal(1, 3, 32), ()) for _ in range(3)]
+    caches = [Fed(normal(1, 2, 2, 16), ()) for _ in range(2)]
+    lengths = [Fed(np.array([4], np.int32), ()), Fed(np.array(5, np.int32), ())]
+    settings = {"num_heads": 2, "kv_num_heads": 2, "k_quant_type": "NONE", "v_quant_type": "NONE"}
+    agrees(koila, MS + "GroupQueryAttention", fresh + caches + lengths, "y keys values", **settings)

@@ -68,6 +68,7 @@ def test_preprocessing(koila):
         keys_int64s=[3, 1],
         values_floats=[0.5, 2.0],
         default_float=9.0,
+        default_string="_Unused",
     )
     agrees(
         koila,
@@ -173,6 +174,13 @@ def test_a_damaged_forest_is_refused(koila, damage, message):
     settings = forest("target", [0]) | {"n_targets": 1} | damage
     with pytest.raises(RefusalError, match=message):
         run(koila, *one_node(ML + "TreeEnsembleRegressor", [whole_features()], **settings))
+
+
+def test_one_score_under_the_second_class_is_refused(koila):
+    settings = forest("class", [1]) | {"classlabels_int64s": [0, 1]}
+    node = one_node(ML + "TreeEnsembleClassifier", [whole_features()], "label y", **settings)
+    with pytest.raises(RefusalError, match="second class"):
+        run(koila, *node)
 
 
 def test_maps_of_probabilities_come_as_a_tensor(koila):

@@ -44,6 +44,13 @@ def test_integer_products_are_exact_beyond_float32(koila, terms, kind):
     np.testing.assert_array_equal(got, a.astype(np.int64) @ b.astype(np.int64))
 
 
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_integer_products_are_exact_in_any_precision(koila, precision):
+    a, b = integers(np.uint8, 5, 2, 64, low=200), integers(np.uint8, 64, 3, low=200)
+    step = run(koila, *one_node("MatMulInteger", [Fed(a), b]), precision=precision)
+    np.testing.assert_array_equal(step.tensors["output/y"], a.astype(np.int64) @ b)
+
+
 def test_integer_convolutions_are_exact_beyond_float32(koila):
     x, w = integers(np.uint8, 3, 64, 5, 5, low=250), integers(np.uint8, 4, 64, 3, 3, low=250)
     agrees(koila, "ConvInteger", [Fed(x), w, np.uint8(1), np.uint8(2)], pads=[1, 0, 1, 1], atol=0)
@@ -61,6 +68,8 @@ def test_products_to_float(koila):
     a, scale, zero = quantized(5, 2, 6)
     operands = [a, narrow_weights(6, 4), scale, scales(4), zero, narrow_weights(4), normal(4)]
     agrees(koila, MS + "MatMulIntegerToFloat", operands)
+    square = [quantized(4, 6)[0], narrow_weights(6, 4)]
+    agrees(koila, MS + "MatMulIntegerToFloat", [*square, scales(4), scale])
     gemm = [*quantized(5, 6), narrow_weights(4, 6), scales(4), np.zeros(4, np.int8)]
     gemm.append(integers(np.int32, 4, low=-999, high=999))
     agrees(koila, MS + "QGemm", gemm, transB=1, alpha=0.5)

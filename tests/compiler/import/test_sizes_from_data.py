@@ -326,3 +326,29 @@ def test_a_range_of_floats_rounds_its_span(koila, tmp_path, start, limit):
         constant = Range(start, limit, step)
     }}"""
     serves(koila, written(tmp_path, text), {"a": tensor(start), "b": tensor(limit)})
+
+
+@pytest.mark.parametrize("count", ["n", "eight"])
+def test_a_loop_with_no_condition_of_its_own_can_break(koila, tmp_path, count):
+    text = f"""g (float[1] x, int64 n) => (float[1] y) <int64 eight = {{8}}, float ten = {{10}}> {{
+        y = Loop({count}, "", x) <body = b (int64 i, bool c, float[1] v) => (bool on, float[1] w) {{
+            w = Add(v, v)
+            top = ReduceMax <keepdims = 0> (w)
+            on = Less(top, ten)
+        }}>
+    }}"""
+    step = serves(koila, written(tmp_path, text), {"x": torch.ones(1), "n": tensor(8)})
+    assert step.tensors["output/y"] == 16
+
+
+def test_no_rows_can_be_flattened_and_stepped_through(koila, tmp_path):
+    text = """g (float[5, 4] x, int64[1] n) => (float[m] flat, float[k, 4] odd)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] four = {4}> {
+        rows = Slice(x, zero, n, zero)
+        count = Shape <end = 1> (rows)
+        total = Mul(count, four)
+        flat = Reshape(rows, total)
+        odd = Slice(rows, one, four, zero, two)
+    }"""
+    x = torch.randn(5, 4)
+    serves(koila, written(tmp_path, text), *({"x": x, "n": tensor([n])} for n in (3, 0, 1, 5)))

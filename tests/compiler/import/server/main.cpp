@@ -53,6 +53,7 @@ CompileOptions options_of(const Json& request) {
                          .as_exported = request.value("as_exported", false),
                          .unchunked = request.value("unchunked", false),
                          .with_eval = false};
+  options.precision = request.value("precision", options.precision);
   options.spill = request.value("spill", "");
   if (request.contains("chunk")) options.chunk = request.at("chunk");
   return options;
