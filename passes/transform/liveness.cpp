@@ -300,6 +300,7 @@ MaskFormula Liveness::nonzero_pointwise(std::size_t n) {
   };
   const auto of = [&](std::size_t i) { return spread(i, nonzero_[index(node.operands[i])]); };
   const Opcode opcode = *node.op->opcode;
+  if (opcode == Opcode::div && !of(1).is_all()) return MaskFormula::all();  // 0 / 0 is NaN
   if (scales_first(opcode) || (node.operands.size() == 1 && compute<double>(opcode, 0) == 0))
     return of(0);
   if (multiplies(opcode)) return of(0) & of(1);

@@ -67,7 +67,11 @@ Graph untangle_squares(Graph graph) {
     std::ranges::for_each(node.operands, follow);
     int length = 1;
     for (const ValueId id : node.operands) {
-      if (is_square(id)) length += lengths.contains(id) ? lengths.at(id) : kLongestCopy;
+      // A copy must start from vectors, or it would keep a whole square for longer.
+      const bool is_large = is_square(id) || (!node.results.empty() &&
+                                              product(graph.type(id).shape) ==
+                                                  product(graph.type(node.results[0]).shape));
+      if (is_large) length += lengths.contains(id) ? lengths.at(id) : kLongestCopy;
     }
     const bool is_cheap = (node.op->is_pointwise() || node.op->view) && !node.pinned;
     if (is_cheap && length <= kLongestCopy && is_square(node.results.at(0))) {

@@ -307,6 +307,17 @@ def test_a_softmax_over_nothing_is_still_nan():
     assert loss.isnan()
 
 
+def test_zero_over_zero_is_still_nan():
+    layer, x = nn.Linear(RANDOM_WIDTH, RANDOM_WIDTH), torch.randn(4, LENGTH, RANDOM_WIDTH)
+    real = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [9], [4], [3]])).float()
+
+    def errors(x, real):
+        return layer(x).square().mean(-1) * real / real
+
+    with torch.no_grad():
+        torch.testing.assert_close(koila.fit(errors)(x, real), errors(x, real), equal_nan=True)
+
+
 def test_a_sum_over_scattered_rows_is_rounded_once():
     a, b = torch.randn(768, 8192).bfloat16(), torch.randn(8192, 384).bfloat16()
     keep = torch.rand(8192) < 0.7
