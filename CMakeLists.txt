@@ -39,6 +39,8 @@ endif()
 include(cmake/torch.cmake)
 set(KOILA_TORCH_FLAGS "" CACHE STRING "A list of compiler flags for the code that uses LibTorch")
 target_compile_options(torch INTERFACE ${KOILA_TORCH_FLAGS})
+# So that an upgrade of torch rebuilds, though its headers may be older than the objects.
+target_compile_definitions(torch INTERFACE KOILA_FOR_TORCH=${Torch_VERSION})
 # PyPI's libtorch.so exports parts of libstdc++, and its std::filesystem::remove_all calls a null
 # pointer. With this, a program finds the real library first.
 set(KOILA_LIBSTDCXX_FIRST "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state")

@@ -38,9 +38,9 @@ jobs:
       - name: Make room for every torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/hostedtoolcache /usr/local/.ghcup
       - uses: actions/checkout@v4
-      - run: scripts/release
       - name: Check that the tag is the version
-        run: test -f "dist/koila-${GITHUB_REF_NAME#v}.tar.gz"
+        run: grep -F "project(koila VERSION ${GITHUB_REF_NAME#v} " CMakeLists.txt
+      - run: scripts/release
       - run: gh release create "$GITHUB_REF_NAME" dist/* --notes-file CHANGELOG.md
         env:
           GH_TOKEN: ${{ github.token }}
