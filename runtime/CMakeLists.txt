@@ -3,7 +3,7 @@ if(KOILA_ONEDNN)
   find_package(dnnl 3 CONFIG QUIET)
   # oneDNN must share LibTorch's threads, which are OpenMP's.
   if(NOT dnnl_FOUND OR NOT DNNL_CPU_RUNTIME STREQUAL "OMP")
-    message(STATUS "Koila: building without oneDNN; convolutions on the CPU will be slower")
+    message(STATUS "Koila: building without oneDNN; 16-bit work on the CPU will be slower")
     set(KOILA_ONEDNN OFF)
   endif()
 endif()
@@ -21,7 +21,6 @@ koila_layer(io io ON shape USES nlohmann_json::nlohmann_json)
 koila_layer(plan plan ON io USES nlohmann_json::nlohmann_json)
 koila_layer(cost cost ON plan)
 set_source_files_properties(io/checksum.cpp PROPERTIES INCLUDE_DIRECTORIES ${KOILA_XXHASH_INCLUDE})
-koila_switch(plan/machine.cpp KOILA_ONEDNN KOILA_ONEDNN)
 
 # The layers on LibTorch. They are object libraries, since nothing refers to the code that registers
 # kernels.

@@ -41,6 +41,8 @@ koila_test(kernels runtime/kernels EXCEPT ${shared} LINK koila_kernel_cases koil
 add_test(NAME kernels_avx2 COMMAND kernels_tests)
 set_tests_properties(kernels_avx2 PROPERTIES
   ENVIRONMENT "ATEN_CPU_CAPABILITY=avx2;ONEDNN_MAX_CPU_ISA=AVX2")
+add_test(NAME kernels_no_onednn COMMAND kernels_tests --test-case=*convolution*)
+set_tests_properties(kernels_no_onednn PROPERTIES ENVIRONMENT KOILA_NO_ONEDNN=1)
 add_test(NAME kernels_portable COMMAND kernels_tests)
 set_tests_properties(kernels_portable PROPERTIES
   ENVIRONMENT "ATEN_CPU_CAPABILITY=default;KOILA_PORTABLE=1")

@@ -18,8 +18,9 @@ Size by_device(const Size& cpu, const Size& cuda) {
   return ((1 - Size(cuda_symbol())) * cpu) + (cuda_symbol() * cuda);
 }
 
-/// Small calls get little, so that small models have small floors. They gain little from oneDNN.
-Size onednn_allowance(const Size& wanted, const Size& work) {
+/// Small calls get little, so that small models have small floors. They gain little from a fast
+/// form.
+Size fast_allowance(const Size& wanted, const Size& work) {
   return (1 - Size(portable_symbol())) * min(wanted, floor_div(work, 4));
 }
 
@@ -73,7 +74,7 @@ Size cuda_conv_scratch(ConvPart part, DType dtype, const Shape& x, const Shape& 
 Size onednn_matmul_scratch(const Shape& out, const Size& k) {
   // Each thread repacks a panel of each factor.
   const Size panels = 4 * (out.at(out.size() - 2) + out.back() + 64) * (k + 64);
-  return onednn_allowance(threads_symbol() * min(panels, 640 * kKiB), multiplications(out, k));
+  return fast_allowance(threads_symbol() * min(panels, 640 * kKiB), multiplications(out, k));
 }
 
 Size matmul_scratch(DType dtype, const Shape& out, const Size& k) {
@@ -81,14 +82,14 @@ Size matmul_scratch(DType dtype, const Shape& out, const Size& k) {
   return by_device(cpu_matmul_scratch(dtype, out, k), 0);
 }
 
-Size onednn_conv_scratch(ConvPart part, DType dtype, const Shape& weight, const Shape& y) {
+Size fast_conv_scratch(ConvPart part, DType dtype, const Shape& weight, const Shape& y) {
   // The weight is repacked with its channels padded. For its gradient, in float32, threads that
   // share out the batch have a copy each, which oneDNN only chooses for small weights.
   const Size taps = product(Shape(weight.begin() + 2, weight.end()));
   const std::int64_t bytes = part == ConvPart::weight_grad ? 4 : element_bytes(dtype);
   const Size packed = bytes * (weight[0] + 32) * (weight[1] + 32) * taps;
-  return onednn_allowance(packed + (threads_symbol() * 1024 * kKiB),
-                          multiplications(y, weight[1] * taps));
+  return fast_allowance(packed + (threads_symbol() * 1024 * kKiB),
+                        multiplications(y, weight[1] * taps));
 }
 
 Size conv_scratch(ConvPart part, DType dtype, const Shape& x, const Shape& weight, const Shape& y,
@@ -108,7 +109,7 @@ Size conv_scratch(ConvPart part, DType dtype, const Shape& x, const Shape& weigh
     multiplying = cpu_matmul_scratch(dtype, {groups, count, width}, outputs);
   }
   return by_device(
-      max(patches + kCpuRounding + multiplying, onednn_conv_scratch(part, dtype, weight, y)),
+      max(patches + kCpuRounding + multiplying, fast_conv_scratch(part, dtype, weight, y)),
       cuda_conv_scratch(part, dtype, x, weight, y));
 }
 

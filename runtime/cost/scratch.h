@@ -24,8 +24,9 @@ Size map_scratch(const Shape& shape, const std::vector<Shape>& reduced_outputs);
 
 Size moments_scratch(const Shape& x, const Shape& mean);
 
-/// The parts of those bounds that oneDNN may use. The kernels hold it to them.
+/// The parts of those bounds that oneDNN and the other fast forms may use. The kernels hold it to
+/// them.
 Size onednn_matmul_scratch(const Shape& out, const Size& k);
-Size onednn_conv_scratch(ConvPart part, DType dtype, const Shape& weight, const Shape& y);
+Size fast_conv_scratch(ConvPart part, DType dtype, const Shape& weight, const Shape& y);
 
 }  // namespace koila

@@ -24,7 +24,8 @@ constexpr std::int64_t kProductGrain = std::int64_t{1} << 18U;
 /// The edge of the blocks in which 16-bit matrices are widened, where the CPU has no 16-bit form.
 constexpr std::int64_t kWidenedBlock = 256;
 
-/// A convolution without a library makes patches up to these bytes, but no fewer than kMinPatches.
+/// A convolution with no faster form makes patches up to these bytes, but no fewer than
+/// kMinPatches.
 constexpr std::int64_t kCpuPatchBytes = std::int64_t{256} << 10U;
 constexpr std::int64_t kMinPatches = 64;
 /// A GPU convolves as many samples at a time as have these bytes of input and output, or one.

@@ -11,7 +11,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_compile_options(koila_kernels PRIVATE -Wno-maybe-uninitialized)
 endif()
 set_source_files_properties(attention/cpu_attention.cpp cpu/compute_loops.cpp cpu/gemm.cpp
-                            cpu/row_loops.cpp cpu/strips.cpp cpu/transfer_loops.cpp
+                            cpu/row_loops.cpp cpu/stencil_loops.cpp cpu/strips.cpp cpu/transfer_loops.cpp
                             PROPERTIES COMPILE_OPTIONS "${vectorise}")
 
 # Every GPU program starts with these headers, each after those that it includes.

@@ -77,8 +77,10 @@ class Backend {
   [[nodiscard]] virtual bool convolve(const Convolution& convolution) const = 0;
 };
 
-/// Without `onednn`, or in a build that lacks it, this is the portable backend.
-const Backend& cpu_backend(bool onednn);
+/// Unless `fast`, it is the portable backend, which uses no oneDNN and repacks no weight.
+const Backend& cpu_backend(bool fast);
+/// False in a build that lacks it, as the wheel does, and under KOILA_NO_ONEDNN.
+bool has_onednn();
 
 /// In the CUDA library. It works on the current device and stream.
 const Backend& cuda_backend();

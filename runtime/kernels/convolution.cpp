@@ -1,4 +1,4 @@
-// A convolution goes to the device's library if that has a form for it. Otherwise it is a matrix
+// A convolution goes to the device's backend if that has a form for it. Otherwise it is a matrix
 // product with the input itself or, on the CPU, with a bounded number of its patches at a time.
 
 #include <algorithm>

@@ -73,11 +73,7 @@ int requested_threads() {
 }  // namespace
 
 Machine this_machine(bool cuda) {
-#ifdef KOILA_ONEDNN
   const bool portable = std::getenv("KOILA_PORTABLE") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-#else
-  const bool portable = true;
-#endif
   const int threads = std::min({affinity_threads(), cgroup_threads(), requested_threads()});
   return {.threads = std::max(threads, 1), .portable = portable, .cuda = cuda};
 }

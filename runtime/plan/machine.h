@@ -9,7 +9,7 @@ namespace koila {
 /// What a footprint depends on besides the batch. The runtime binds these symbols at load.
 struct Machine {
   int threads = 1;
-  bool portable = false;  // koila:: kernels run on ATen alone, without oneDNN
+  bool portable = false;  // koila:: kernels take the forms with least scratch, and no oneDNN
   bool cuda = false;
 };
 

@@ -17,7 +17,7 @@ namespace {
 /// A kernel's text chooses its batch, so a few new kernels leave most batches in the cache.
 constexpr std::size_t kBatches = 128;
 
-const Backend& cpu() { return cpu_backend(/*onednn=*/false); }
+const Backend& cpu() { return cpu_backend(/*fast=*/false); }
 
 /// ATen's CPU kernels take other scratch than cuDNN, and a budget counts only its own thread's.
 template <class Work>

@@ -15,13 +15,12 @@
 namespace koila::attention {
 namespace {
 
+using cpu::pieces;
+using cpu::round_up;
 using Index = std::int64_t;
 
 /// A tile's rows are padded to whole vectors, with hidden scores.
 constexpr Index kLanes = 16;
-
-Index pieces(Index size, Index piece) { return (size + piece - 1) / piece; }
-Index rounded_up(Index size, Index unit) { return pieces(size, unit) * unit; }
 
 // Loops over one row, each compiled for every instruction set.
 
@@ -130,18 +129,18 @@ struct Tiling {
     threads = static_cast<int>(std::clamp<Index>(work / kProductGrain, 1, cpu::thread_count()));
     if (heads < 4 * threads) parts = threads / std::gcd(heads, threads);
     const auto even = [&](Index size, Index most, Index unit, Index multiple) {
-      return rounded_up(pieces(size, rounded_up(pieces(size, most), multiple)), unit);
+      return round_up(pieces(size, round_up(pieces(size, most), multiple)), unit);
     };
     rows = std::min(group * queries, even(group * queries, kTileQueries, cpu::kGemmRows, parts));
     columns = even(keys, kTileKeys, kLanes, backward ? parts : 1);
     side = std::min(std::max({rows, columns, key_width, value_width}), kTileKeys);
     // As attention_scratch.h plans it.
-    room = rounded_up(
+    room = round_up(
         packed() + ((backward ? 2 : 1) * rows * (columns + (2 * key_width) + value_width + 1)),
         kLanes);
   }
 
-  [[nodiscard]] Index packed() const { return side * (rounded_up(side, kGemmPanel) + kGemmBand); }
+  [[nodiscard]] Index packed() const { return side * (round_up(side, kGemmPanel) + kGemmBand); }
   [[nodiscard]] Index bands() const { return pieces(group * queries, rows); }
   [[nodiscard]] Range band(Index number) const {
     return {number * rows, std::min((number + 1) * rows, group * queries)};
@@ -323,7 +322,7 @@ class Band {
                           .k = sizes[2],
                           .accumulate = accumulate,
                           .block_depth = tiling_.side,
-                          .block_width = rounded_up(tiling_.side, kGemmPanel),
+                          .block_width = round_up(tiling_.side, kGemmPanel),
                           .packed = packed_});
   }
 
@@ -362,7 +361,7 @@ class Band {
       return own + (std::clamp(key, keys.first, keys.last) - keys.first);
     };
     std::fill(own, place(seen.first), fill);
-    std::fill(place(seen.last), own + rounded_up(keys.size(), kLanes), fill);
+    std::fill(place(seen.last), own + round_up(keys.size(), kLanes), fill);
   }
 
   /// Fills the tile, and hands on each row with its padded length. The next tile comes after
@@ -371,7 +370,7 @@ class Band {
   void score(Range keys, Index skipped, const Visit& visit) const {
     multiply(scores_, queries_, from_key(arrays_.key, keys.first, true),
              {rows_.size(), keys.size(), tiling_.key_width}, false);
-    const Index padded = rounded_up(keys.size(), kLanes);
+    const Index padded = round_up(keys.size(), kLanes);
     const Index first = std::min(keys.last + (skipped * tiling_.columns), seen_.last);
     const Range next{first, std::min(first + tiling_.columns, seen_.last)};
     for_rows([&](Index i, const Row& query) {

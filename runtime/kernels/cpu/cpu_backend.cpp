@@ -1,3 +1,5 @@
+#include <cstdlib>
+
 #include "runtime/kernels/cpu/forms.h"
 #include "runtime/kernels/cpu/host.h"
 
@@ -6,7 +8,7 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(bool onednn) : onednn_(onednn) {}
+  explicit CpuBackend(bool fast) : fast_(fast) {}
 
   [[nodiscard]] Scratch allocate(std::int64_t bytes) const override { return cpu::allocate(bytes); }
   void map(const MapPass& pass) const override { cpu::map(pass); }
@@ -15,24 +17,33 @@ class CpuBackend final : public Backend {
   }
   void softmax(const Softmax& work) const override { cpu::softmax(work); }
   void topk(const Topk& work) const override { cpu::topk(work); }
-  void multiply(const Product& product) const override { cpu::multiply(product, onednn_); }
+  void multiply(const Product& product) const override { cpu::multiply(product, fast_); }
   [[nodiscard]] bool convolve(const Convolution& convolution) const override {
-    return onednn_ && !is_pointwise(convolution.window) && cpu::onednn_convolve(convolution);
+    return fast_ && !is_pointwise(convolution.window) &&
+           ((has_onednn() && cpu::onednn_convolve(convolution)) ||
+            cpu::float_convolve(convolution));
   }
 
  private:
-  bool onednn_;
+  bool fast_;
 };
 
 }  // namespace
 
-const Backend& cpu_backend(bool onednn) {
+const Backend& cpu_backend(bool fast) {
   static const CpuBackend kFast(true);
   static const CpuBackend kPortable(false);
-  return onednn ? kFast : kPortable;
+  return fast ? kFast : kPortable;
 }
 
-#ifndef KOILA_ONEDNN
+#ifdef KOILA_ONEDNN
+bool has_onednn() {
+  static const bool kHas =
+      std::getenv("KOILA_NO_ONEDNN") == nullptr;  // NOLINT(concurrency-mt-unsafe)
+  return kHas;
+}
+#else
+bool has_onednn() { return false; }
 bool cpu::onednn_multiply(const Product& /*product*/) { return false; }
 bool cpu::onednn_convolve(const Convolution& /*conv*/) { return false; }
 #endif

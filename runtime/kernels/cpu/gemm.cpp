@@ -14,13 +14,6 @@ namespace {
 
 constexpr std::int64_t kColumnUnit = 16;
 
-std::int64_t pieces(std::int64_t size, std::int64_t piece) { return (size + piece - 1) / piece; }
-
-/// The size of each of `count` even pieces, as a multiple of `unit`.
-std::int64_t piece_size(std::int64_t size, std::int64_t count, std::int64_t unit) {
-  return pieces(pieces(size, count), unit) * unit;
-}
-
 /// The part of one output matrix that a thread takes.
 struct Part {
   std::int64_t rows = 0;

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "runtime/kernels/cpu/vectorised.h"
+#include "runtime/plan/machine.h"
 
 namespace koila::cpu {
 namespace {
@@ -81,6 +82,12 @@ void take_tasks(std::int64_t count, int threads, c10::function_ref<void(int, std
       }
     }
   });
+}
+
+std::int64_t allowance(const Size& bound) {
+  Bindings bindings;
+  koila::bind(bindings, Machine{.threads = thread_count()});
+  return bound.evaluate(bindings);
 }
 
 Scratch allocate(std::int64_t bytes) {

@@ -23,6 +23,8 @@ void share_out(std::int64_t count, int shares,
 /// and then helps the others, so a slow core holds up no more than one task.
 void take_tasks(std::int64_t count, int threads, c10::function_ref<void(int, std::int64_t)> work);
 
+/// A scratch bound of constant sizes, for this thread's machine.
+std::int64_t allowance(const Size& bound);
 Scratch allocate(std::int64_t bytes);
 
 /// out = [out +] a b, for f32 or f64 matrices as matmul takes them.

@@ -87,15 +87,15 @@ int batch_shares(const Product& product) {
   return balanced ? threads : 1;
 }
 
-void multiply(const Product& product, bool onednn) {
-  if (float_multiply(product) || (onednn && onednn_multiply(product))) {
+void multiply(const Product& product, bool fast) {
+  if (float_multiply(product) || (fast && has_onednn() && onednn_multiply(product))) {
     return;
   }
   // Only the calling thread may take scratch, which widening needs.
   share_out(product.batch.count, element_bytes(product.a.dtype) == 2 ? 1 : batch_shares(product),
             [&](int, std::int64_t begin, std::int64_t end) {
               for (std::int64_t item = begin; item < end; ++item) {
-                multiply_one(cpu_backend(onednn), product, item);
+                multiply_one(cpu_backend(fast), product, item);
               }
             });
 }

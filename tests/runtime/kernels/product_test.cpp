@@ -231,6 +231,35 @@ TEST_CASE("a patch embedding and a strided, dilated convolution agree with ATen"
   check_conv(dice, {image(64, 28), normal({64, 64, 3, 3}, at::kFloat), {2, 2}, {2, 2}, {2, 2}});
 }
 
+TEST_CASE("convolutions with room for a packed weight agree with ATen, for any window and groups") {
+  // Inputs and outputs of a group, and the groups.
+  const std::vector<Ints> kinds{{1, 16, 1},  {3, 70, 1}, {16, 16, 1}, {50, 300, 1},
+                                {270, 9, 1}, {1, 1, 40}, {4, 6, 8},   {1, 2, 24}};
+  Dice dice;
+  for (int trial = 0; trial < (runs_gpu_forms() ? 8 : 64); ++trial) {
+    if (trial % 12 == 0) dice.vary_threads();
+    const Ints& kind = kinds[trial % kinds.size()];
+    ConvCase conv{.groups = kind[2]};
+    Ints x{2, kind[0] * kind[2]};
+    Ints weight{kind[1] * kind[2], kind[0]};
+    const std::int64_t rank = dice.between(1, 3);
+    const double outputs = (kind[0] * kind[1] > 1000 ? 300 : 2000);
+    for (std::int64_t dim = 0; dim < rank; ++dim) {
+      weight.push_back(dice.between(dim == 0 ? 2 : 1, 6 - rank));
+      conv.stride.push_back(dice.between(1, rank == 3 ? 2 : 4));
+      conv.padding.push_back(dice.between(0, 3));
+      conv.dilation.push_back(dice.pick({1, 1, 2, 3}));
+      const auto edge =
+          static_cast<std::int64_t>(std::pow(outputs, 1.0 / static_cast<double>(rank)));
+      x.push_back((edge * conv.stride.back()) + dice.between(1, 3));
+    }
+    conv.x = channels_last(normal(x));
+    conv.weight = normal(weight);
+    INFO("trial ", trial, ": ", conv.x.sizes(), " with ", conv.weight.sizes());
+    check_conv(dice, conv);
+  }
+}
+
 TEST_CASE("conv refuses tensors that do not fit its window") {
   const auto error_with = [](const Tensor& x, std::int64_t stride, std::int64_t groups) {
     return error_of("conv", {channels_last(at::empty({1, 4, 6})), x, at::ones({4, 2, 3}), Tensor(),

@@ -1,5 +1,4 @@
 #include "tools/driver/doctor/doctor.h"
-#include "runtime/support/fail.h"
 
 #include <ATen/Context.h>
 #include <ATen/Version.h>
@@ -19,9 +18,11 @@
 #include "koila/compiler.h"
 #include "runtime/api/process.h"
 #include "runtime/api/run_plan.h"
+#include "runtime/kernels/backend.h"
 #include "runtime/kernels/cuda_library.h"
 #include "runtime/plan/machine.h"
 #include "runtime/support/bytes_text.h"
+#include "runtime/support/fail.h"
 #include "tools/driver/verify/difference.h"
 
 namespace koila {
@@ -94,7 +95,7 @@ void print_device(const std::string& name) {
   const std::string kind =
       device.is_cuda() ? concat("sm_", KOILA_CUDA_IMPORT(compute_capability)(device.index()))
                        : concat(machine.threads, " threads, ", at::get_cpu_capability(),
-                                machine.portable ? "" : ", oneDNN");
+                                has_onednn() && !machine.portable ? ", oneDNN" : "");
   print_line(name, kind);
   print_line("", "auto is ", format_bytes(automatic.bytes()), ": ", automatic.origin());
 }

@@ -109,12 +109,7 @@ onednn::Recipe make_recipe(const Convolution& conv) {
       dnnl::reorder::primitive_desc(onednn::engine(), unpacks ? packed : plain, onednn::engine(),
                                     unpacks ? plain : packed, onednn::attributes(conv.accumulate)),
       {DNNL_ARG_FROM, DNNL_ARG_TO}));
-  const auto shape = [](const Array& array) {
-    return Shape(array.sizes.begin(), array.sizes.end());
-  };
-  const Size bound =
-      onednn_conv_scratch(conv.part, conv.x.dtype, shape(conv.weight), shape(conv.y));
-  return scratch_bytes(recipe) <= onednn::allowance(bound) ? recipe : onednn::Recipe{};
+  return scratch_bytes(recipe) <= allowance_for(conv) ? recipe : onednn::Recipe{};
 }
 
 }  // namespace

@@ -30,8 +30,8 @@ dnnl::memory::desc describe(const Matrix& matrix, std::int64_t rows, std::int64_
 }
 
 onednn::Recipe make_recipe(const Product& product, int shares) {
-  const std::int64_t allowed = onednn::allowance(
-      onednn_matmul_scratch({product.batch.count, product.m, product.n}, product.k));
+  const std::int64_t allowed =
+      allowance(onednn_matmul_scratch({product.batch.count, product.m, product.n}, product.k));
   const ThreadLimit limit(shares > 1 ? 1 : thread_count());
   const dnnl::memory::desc bias =
       product.bias ? describe({.dtype = product.bias->dtype, .leading = product.n}, 1, product.n)

@@ -103,12 +103,6 @@ std::int64_t rounded_bytes(const dnnl::memory::desc& memory) {
   return charged_bytes(static_cast<std::int64_t>(memory.get_size()), /*cuda=*/false);
 }
 
-std::int64_t allowance(const Size& bound) {
-  Bindings bindings;
-  koila::bind(bindings, Machine{.threads = cpu::thread_count()});
-  return bound.evaluate(bindings);
-}
-
 Execution::Execution(const Prepared& prepared, void* scratch) : prepared_(prepared) {
   const auto add = [&](int argument, const dnnl::memory::desc& description, void* data) {
     memories_.emplace_back(description, engine(), data);

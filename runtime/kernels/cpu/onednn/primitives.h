@@ -42,8 +42,6 @@ Prepared prepare(const dnnl::primitive_desc_base& description,
                  std::initializer_list<int> arguments);
 
 std::int64_t rounded_bytes(const dnnl::memory::desc& memory);
-/// A scratch bound of constant sizes, for this thread's machine.
-std::int64_t allowance(const Size& bound);
 
 /// Runs a primitive any number of times, on one thread.
 class Execution {
