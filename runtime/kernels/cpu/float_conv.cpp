@@ -18,8 +18,6 @@ using Index = std::int64_t;
 constexpr Index kTileRows = 192;
 constexpr Index kTileColumns = 256;
 constexpr Index kVector = 16;
-/// With fewer channels to make, folding patches beats a product that leaves most lanes empty.
-constexpr Index kFewestInputs = 8;
 
 class FloatConvolution {
  public:
@@ -35,7 +33,6 @@ class FloatConvolution {
   bool run() {
     if (conv_.part == ConvPart::weight_grad) return weight_grad();
     const bool is_forward = conv_.part == ConvPart::forward;
-    if (!is_forward && inputs_ < kFewestInputs && conv_.groups == 1) return false;
     const Index columns = std::min(is_forward ? outputs_ : inputs_, kTileColumns);
     const Index depth = std::min(conv_.window.taps * (is_forward ? inputs_ : outputs_), kGemmDepth);
     const Index rows =
