@@ -1,5 +1,6 @@
 """One rank of test_shards.py, which compares itself with one process on the global batch."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -102,7 +103,7 @@ class Checkpointed(nn.Linear):
 
 
 def no_gradient_is_lost(rank, ranks):
-    """The first two backward passes read no weight. In the last, one rank scores nothing."""
+    """The first two backward passes read no weight. In the last two, one rank scores nothing."""
     x = torch.randn(ranks, 6, 8, generator=torch.Generator().manual_seed(0))
     scored = torch.arange(ranks)[:, None, None].expand_as(x).float()
     for kind, loss_of in (
@@ -110,6 +111,7 @@ def no_gradient_is_lost(rank, ranks):
         (nn.Linear, lambda y, _: torch.fft.rfft(y).abs().mean()),
         (Checkpointed, lambda y, _: y.square().mean()),
         (nn.Linear, lambda y, mask: (y * mask).sum() / mask.sum()),
+        (nn.Linear, lambda y, mask: y[mask > 0].mean() if mask.any() else 0 * y.sum()),
     ):
         plain, model = pair(functools.partial(kind, 8, 8))
         loss_of(plain(x), scored).backward()
@@ -134,7 +136,9 @@ def any_spelling_of_a_mean_is_global(rank):
     for loss_of in (
         lambda y, labels: entropy(y, labels).mean(),
         lambda y, labels: entropy(y, labels)[None].sum().nan_to_num(),
-        lambda y, labels: torch.stack([entropy(y, labels), y.square().mean()]).mean(),
+        lambda y, labels: torch.stack([entropy(y, labels), y.square().mean()]).sum(),
+        lambda y, labels: torch.mul(0.5, entropy(y, labels)),
+        lambda y, labels: (y.square() * (y > 0)).sum() / (y > 0).float().sum().clamp(min=1),
         lambda y, labels: entropy(y, labels) + 0 * y.sum(),
         lambda y, labels: (0.5 * y.square().mean(0)).sum(),
         lambda y, labels: y.square().mean(0).mean(),
@@ -168,14 +172,25 @@ class Counting(nn.Linear):
         return x
 
 
+class Checked(nn.Linear):
+    def forward(self, x):
+        logits = nn.Linear.forward(self, x)
+        assert not logits.isnan().any()
+        return logits
+
+
 def evaluates_unequal_batches(rank):
     """One rank's logits are too large to keep. Then one rank asks more questions than the other."""
     plain, model = pair(lambda: nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 2048)))
     x = torch.randn(4 if rank else 2048, 16)
     with torch.no_grad():
-        logits = model(x)
+        logits, *_ = [model(x) for _ in range(3)]
         close(logits.square().mean().item(), plain(x).square().mean().item())
         close(logits.amax().item(), plain(x).amax().item())
+        dist.barrier()
+        logits = pair(lambda: Checked(16, 2048))[1](x)
+        with contextlib.nullcontext() if rank else pytest.raises(koila.Error, match="gone on"):
+            logits.amax().item()
         dist.barrier()
         plain, model = pair(lambda: Counting(8, 8, bias=False))
         close(model(x[:4, :8] * 1000**rank), plain(x[:4, :8] * 1000**rank))
@@ -211,12 +226,16 @@ def refuses_what_it_cannot_make_global(rank):
     x = torch.randn(8 + rank, 4)
     with pytest.raises(koila.Error, match="sqrt of a rank's whole batch"):
         model(x).square().mean().sqrt().backward()
-    with pytest.raises(koila.Error, match="divide by the count"):
+    with pytest.raises(koila.Error, match="divide a sum by the count"):
         (model(x).square().sum() * (1 / len(x))).backward()
+    with pytest.raises(koila.Error, match="scaled by a number"):
+        (model(x).square() / (1 + rank)).mean().backward()
+    with pytest.raises(koila.Error, match="each term"):
+        torch.stack([model(x).square().mean()]).mean().backward()
     assert model[0].weight.grad is None
     first, second = model(x).mean(), model(x).mean()
     first.backward()
-    with pytest.raises(koila.Error, match="end with the next backward"):
+    with pytest.raises(koila.Error, match="after each call"):
         second.backward()
     for kind in (Clamped, Replaced):
         with pytest.raises(koila.Error, match="has written weight"):

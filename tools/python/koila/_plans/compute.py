@@ -65,8 +65,9 @@ def check_leaves(recording: Recording) -> None:
         if type(leaf) is Leaf and leaf.has_changed():
             if leaf in exchange.leaves:
                 raise StaleError(
-                    "this tensor was never computed, and a sharded model's results end with the "
-                    "next backward(). Call backward() after each call, or once on their sum"
+                    "this tensor was never computed, and the other ranks have gone on. Call "
+                    "backward() after each call of a sharded model, or once on their sum. If the "
+                    "tensor was too large to keep, raise the budget"
                 )
             what = "a weight" if leaf.is_weight else f"the input {leaf.name}".rstrip()
             raise StaleError(

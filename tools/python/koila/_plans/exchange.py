@@ -89,9 +89,9 @@ class Exchange:
         self.leaves[leaf] = number, share.parameter._version
         return leaf
 
-    def expire(self) -> None:
-        """The weights may change from here on."""
-        for leaf in self.leaves:
+    def expire(self, leaves: Sequence[Value] | None = None) -> None:
+        """No plan may read these from here on, or by default any, since the weights may change."""
+        for leaf in self.leaves if leaves is None else filter(self.leaves.__contains__, leaves):
             assert type(leaf) is Leaf
             leaf.stale = True
 

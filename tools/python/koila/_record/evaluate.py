@@ -109,10 +109,27 @@ def settle(
     optional = _within(targets, each, AT_STEP_END)
     if together and exchange.serve(Progress.CALL_DONE, len(optional) < len(targets)):
         optional = [target for target in optional if not target.value.type.shape]
+        for tensor in (tensor for target in targets for tensor in target.tensors):
+            cell_of(tensor).wanted = False
     realise(targets_of(wanted), optional, _writes(training), True, planned=since is not None)
     if together:
-        exchange.serve(Progress.CALL_DONE)
+        _end_together(
+            [t for t in chosen if operands.is_unrun(t) and cell_of(t).order > (since or 0)]
+        )
     retire(tensor for tensor in held if since is None or cell_of(tensor).order < since)
+
+
+def _end_together(deferred: list[Tensor]) -> None:
+    """A rank that has all its results will not come when another reads one of these."""
+    values = (cell_of(tensor).read() for tensor in deferred)
+    results = [value for value in values if not _is_whole_weight(value)]
+    if exchange.serve(Progress.CALL_DONE, not results):
+        exchange.expire(Recording(results).leaves)
+
+
+def _is_whole_weight(value: Value) -> bool:
+    """Of a sharded model. It is never worth keeping."""
+    return exchange.reads(value.inputs)
 
 
 def settle_detached(tensors: Iterable[Tensor]) -> None:
@@ -388,7 +405,7 @@ def _writes(training: bool) -> list[Leaf]:
 
 def _within(targets: list[Target], each: float, total: float, taken: int = 0) -> list[Target]:
     """Those that fit these shares of the room, the smaller ones first. Their order stays."""
-    targets = [target for target in targets if not exchange.reads(target.value.inputs)]
+    targets = [target for target in targets if not _is_whole_weight(target.value)]
     if not targets:
         return []
     values = [target.value for target in targets]
