@@ -183,7 +183,12 @@ def test_files_that_would_be_misread_are_refused(planned):
 
 @pytest.mark.parametrize(
     ("inputs", "targets"),
-    [("0 1", "0 2"), ("0-of-3 1-of-3", "0-of-3 2-of-3"), ("cat dog", "dog emu")],
+    [
+        ("0 1", "0 2"),
+        ("0-of-3 1-of-3", "0-of-3 2-of-3"),
+        ("a-of-b1 a-of-b3", "1 2"),
+        ("cat dog", "dog emu"),
+    ],
 )
 def test_shards_whose_names_disagree_are_refused(planned, inputs, targets):
     for name, array, stems in (("x", X, inputs), ("target", TARGET, targets)):

@@ -202,9 +202,9 @@ void Column::check_exact(const at::Tensor& stored, const at::Tensor& converted,
 void require_batch_first(const InputInfo& input) {
   if (input.batch_axis == 0) return;
   fail("'", input.name, "' has its batch on axis ", input.batch_axis,
-       ", and data is read along axis 0. Export the model with the batch first. If axis 0 is the "
-       "batch, compile with --batch-axis ",
-       input.name, "=0");
+       ", and data is read along axis 0. Export the model with the batch first. If that axis is "
+       "not the batch, compile with --batch-axis ",
+       input.name, "=0 or ", input.name, "=none");
 }
 
 void check_paired(const Column& a, const Column& b) {

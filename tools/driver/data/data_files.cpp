@@ -49,7 +49,9 @@ std::vector<fs::path> data_files_in(const fs::path& folder) {
 /// Empty if there is none.
 std::string shard_number_of(const fs::path& path) {
   constexpr const char* kDigits = "0123456789";
-  const std::string stem = path.stem().string().substr(0, path.stem().string().rfind("-of-"));
+  std::string stem = path.stem().string();
+  const std::size_t of = stem.rfind("-of-");
+  if (of != std::string::npos && stem.find_first_of(kDigits) < of) stem.resize(of);
   const std::size_t last = stem.find_last_of(kDigits);
   if (last == std::string::npos) return "";
   const std::size_t first = stem.find_last_not_of(kDigits, last) + 1;
