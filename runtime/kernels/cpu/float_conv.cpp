@@ -182,7 +182,8 @@ class FloatConvolution {
     const Index height = std::min(stencil.rows(), kTileRows);
     Index shares = std::max<Index>(threads_ / blocks, 1);
     while (!reserve(shares, height, width, round_up(width, kGemmPanel), height, 0)) {
-      if ((shares /= 2) == 0) return false;
+      if (shares == 1) return false;
+      shares /= 2;
     }
     share_out(shares * weights_, threads_for(shares * weights_), [&](int, Index begin, Index end) {
       std::fill(packed_ + begin, packed_ + end, 0.0F);

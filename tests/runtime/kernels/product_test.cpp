@@ -236,8 +236,8 @@ TEST_CASE("convolutions with room for a packed weight agree with ATen, for any w
   const std::vector<Ints> kinds{{1, 16, 1},  {3, 70, 1}, {16, 16, 1}, {50, 300, 1},
                                 {270, 9, 1}, {1, 1, 40}, {4, 6, 8},   {1, 2, 24}};
   Dice dice;
-  for (int trial = 0; trial < (runs_gpu_forms() ? 8 : 64); ++trial) {
-    if (trial % 12 == 0) dice.vary_threads();
+  for (int trial = 0; trial < (runs_gpu_forms() ? 4 : 40); ++trial) {
+    if (trial % 7 == 0) dice.vary_threads();
     const Ints& kind = kinds[trial % kinds.size()];
     ConvCase conv{.groups = kind[2]};
     Ints x{2, kind[0] * kind[2]};

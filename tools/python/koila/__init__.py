@@ -6,15 +6,16 @@ model = koila.fit(model, budget="auto")
 import _koila_launcher
 
 # First, since the rest of the package may fail on another torch, and less clearly.
-from koila import _core  # noqa: F401
-from koila._dry_run import dry_run
-from koila._errors import BudgetError, CaptureError, CaptureWarning, Error
-from koila._fit import Fitted, fit
-from koila._lazy import lazy
-from koila._plans.budget import Budget
-from koila._plans.plan import Plan
-from koila._record import global_loss as _global_loss  # noqa: F401  (backward() calls it)
-from koila._record import operators as _operators  # noqa: F401  (it registers their rules)
+_koila_launcher.adapter()
+
+from koila._dry_run import dry_run  # noqa: E402
+from koila._errors import BudgetError, CaptureError, CaptureWarning, Error  # noqa: E402
+from koila._fit import Fitted, fit  # noqa: E402
+from koila._lazy import lazy  # noqa: E402
+from koila._plans.budget import Budget  # noqa: E402
+from koila._plans.plan import Plan  # noqa: E402
+from koila._record import global_loss as _global_loss  # noqa: E402, F401  (backward() calls it)
+from koila._record import operators as _operators  # noqa: E402, F401  (it registers their rules)
 
 # For find_package(koila), as torch.utils.cmake_prefix_path is for find_package(Torch).
 cmake_prefix_path = str(_koila_launcher.LIBRARIES / "cmake")
