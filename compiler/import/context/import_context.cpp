@@ -347,9 +347,10 @@ Expr ImportContext::range_of(Expr x, int dim, const Size& start, const Size& end
   if (step > 0 && step < kEndless && std::ranges::any_of(Shape{size, start, end}, has_data_size)) {
     const std::optional<Size> from = clamped_bound(start, size);
     const std::optional<Size> to = clamped_bound(end, size);
-    if (from && to && step == 1) return narrow(x, dim, *from, max(*to - *from, 0));
     if (from && to) {
-      const Expr steps = arange(*this, ceil_div(max(*to - *from, 0), step));
+      const Size span = max(*to - *from, 0);
+      if (step == 1) return narrow(x, dim, *from, span);
+      const Expr steps = arange(*this, ceil_div(span, step));
       return take(x, dim, value_of(*this, *from) + steps * value_of(*this, step));
     }
   }

@@ -9,6 +9,7 @@
 #include "runtime/cost/attention_scratch.h"
 #include "runtime/kernels/cpu/gemm_blocks.h"
 #include "runtime/kernels/cpu/host.h"
+#include "runtime/kernels/cpu/pieces.h"
 #include "runtime/kernels/cpu/vectorised.h"
 #include "runtime/kernels/float_math.h"
 

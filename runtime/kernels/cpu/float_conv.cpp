@@ -7,6 +7,7 @@
 #include "runtime/kernels/cpu/forms.h"
 #include "runtime/kernels/cpu/gemm_blocks.h"
 #include "runtime/kernels/cpu/host.h"
+#include "runtime/kernels/cpu/pieces.h"
 #include "runtime/kernels/cpu/stencil_loops.h"
 
 namespace koila::cpu {
@@ -112,14 +113,15 @@ class FloatConvolution {
     for_each_weight(stencil, [](float& packed, const float& plain) { packed = plain; });
     const Index columns = target.sizes[1] / conv_.groups;
     const Index width = piece_size(columns, pieces(columns, kTileColumns), kVector);
-    const Index across = is_depthwise_ ? 1 : conv_.groups * pieces(columns, width);
+    const Index per_group = pieces(columns, width);
+    const Index across = is_depthwise_ ? 1 : conv_.groups * per_group;
     const Index tiles = pieces(stencil.rows(), kTileRows);
     const Index height = piece_size(
         stencil.rows(), across % threads_ == 0 ? tiles : round_up(tiles, threads_), 2 * kGemmRows);
     take_tasks(pieces(stencil.rows(), height) * across, threads_, [&](int thread, Index task) {
       const Index first = task / across * height;
-      const Index group = task % across / pieces(columns, width);
-      const Index column = task % across % pieces(columns, width) * width;
+      const Index group = task % across / per_group;
+      const Index column = task % across % per_group * width;
       const StencilTile tile =
           tile_of(stencil, source, group, first, std::min(height, stencil.rows() - first));
       if (is_depthwise_) return depthwise_sums(tile, packed_, bias_from(0), floats(target));

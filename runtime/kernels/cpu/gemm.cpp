@@ -7,6 +7,7 @@
 #include "runtime/kernels/cpu/forms.h"
 #include "runtime/kernels/cpu/gemm_blocks.h"
 #include "runtime/kernels/cpu/host.h"
+#include "runtime/kernels/cpu/pieces.h"
 #include "runtime/kernels/cpu/vectorised.h"
 
 namespace koila::cpu {

@@ -33,18 +33,6 @@ void thread_multiply(const Gemm& gemm);
 
 constexpr int kGemmRows = 6;
 
-inline std::int64_t pieces(std::int64_t size, std::int64_t piece) {
-  return (size + piece - 1) / piece;
-}
-inline std::int64_t round_up(std::int64_t size, std::int64_t unit) {
-  return pieces(size, unit) * unit;
-}
-
-/// The size of each of `count` even pieces, as a multiple of `unit`.
-inline std::int64_t piece_size(std::int64_t size, std::int64_t count, std::int64_t unit) {
-  return round_up(pieces(size, count), unit);
-}
-
 inline float* element(const Matrix& matrix, std::int64_t row, std::int64_t column) {
   return static_cast<float*>(matrix.data) +
          (matrix.transposed ? (column * matrix.leading) + row : (row * matrix.leading) + column);

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "runtime/kernels/backend.h"
+#include "runtime/shape/size.h"
 
 namespace koila::cpu {
 

@@ -21,7 +21,7 @@ StencilAxis phase_of(const WindowAxis& axis, std::int64_t phase) {
   while (last >= 0 && distance(last) % axis.stride != 0) --last;
   const std::int64_t common = std::gcd(axis.stride, axis.dilation);
   const std::int64_t period = axis.stride / common;
-  return {.rows = (axis.in - phase + axis.stride - 1) / axis.stride,
+  return {.rows = pieces(axis.in - phase, axis.stride),
           .taps = last < 0 ? 0 : (last / period) + 1,
           .gap = axis.dilation / common,
           .source = {axis.out, distance(last) / axis.stride, 1},

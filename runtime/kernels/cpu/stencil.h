@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/kernels/cpu/pieces.h"
 #include "runtime/kernels/window.h"
 
 namespace koila::cpu {
@@ -100,7 +101,7 @@ struct Stencil {
     const auto rows_before = [&](std::int64_t edge) {
       if (edge <= at) return std::int64_t{0};
       if (edge > at + ((line.count - 1) * source.step)) return line.count;
-      return (edge - at + source.step - 1) / source.step;
+      return pieces(edge - at, source.step);
     };
     const std::int64_t begin = rows_before(0);
     return {begin, rows_before(source.size), position + (begin * source.step)};

@@ -34,7 +34,7 @@ void gather_loops(const StencilTile& tile, std::int64_t column, std::int64_t cou
   const std::int64_t channels = tile.channels;
   const std::int64_t step = stencil.axes[2].source.step * tile.leading;
   const std::int64_t first_tap = column / channels;
-  const std::int64_t end_tap = (column + count + channels - 1) / channels;
+  const std::int64_t end_tap = pieces(column + count, channels);
   stencil.for_each_line(tile.first, tile.rows, [&](const Line& line) {
     stencil.for_each_tap(line, first_tap, end_tap, [&](std::int64_t tap, const Reach& reach) {
       const std::int64_t start = std::max(tap * channels, column);

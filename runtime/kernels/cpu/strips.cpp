@@ -4,6 +4,7 @@
 
 #include "runtime/kernels/cpu/forms.h"
 #include "runtime/kernels/cpu/host.h"
+#include "runtime/kernels/cpu/pieces.h"
 #include "runtime/kernels/cpu/vectorised.h"
 
 namespace koila::cpu {
@@ -11,7 +12,7 @@ namespace {
 
 constexpr int kLanes = 256;
 
-std::int64_t strips_across(const Grid& grid) { return (grid.inner + kLanes - 1) / kLanes; }
+std::int64_t strips_across(const Grid& grid) { return pieces(grid.inner, kLanes); }
 
 /// A task is one strip, or all the strips that may collide.
 template <class Kernel, class... Types>

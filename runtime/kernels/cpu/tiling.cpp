@@ -5,13 +5,12 @@
 #include <utility>
 
 #include "runtime/cost/scratch_limits.h"
+#include "runtime/kernels/cpu/pieces.h"
 
 namespace koila::cpu {
 namespace {
 
 constexpr std::int64_t kLine = 16;  // floats in a cache line, and in the widest vector
-
-std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
 /// A loop along which some operand is dense, though it is not along the first.
 std::optional<std::size_t> transposed_loop(const MapPass& pass, const Loops& loops) {
@@ -57,8 +56,8 @@ Tiling tiling_of(const MapPass& pass) {
                 .rows = loops[1],
                 .reduces_columns = is_reduced(pass, loops[0]),
                 .reduces_rows = is_reduced(pass, loops[1])};
-  const std::int64_t even = ceil_div(loops[0].size, ceil_div(loops[0].size, widest));
-  const std::int64_t columns = std::min(loops[0].size, ceil_div(even, kLine) * kLine);
+  const std::int64_t even = piece_size(loops[0].size, pieces(loops[0].size, widest), kLine);
+  const std::int64_t columns = std::min(loops[0].size, even);
   const std::int64_t rows = std::min(loops[1].size, kMapTile / columns);
   tiling.shape = {.rows = static_cast<int>(rows), .columns = static_cast<int>(columns)};
 
@@ -73,7 +72,7 @@ Tiling tiling_of(const MapPass& pass) {
       }
       const std::int64_t span = spans[std::min<std::size_t>(at, 2)];
       Loop& loop = tiling.loops.emplace_back(loops[at]);
-      loop.size = ceil_div(loop.size, span);
+      loop.size = pieces(loop.size, span);
       for (std::size_t i = 0; i < pass.operands.size(); ++i) {
         loop.strides[i] *= span * element_bytes(pass.operands[i].dtype);
       }

@@ -171,9 +171,10 @@ void DataFiles::name_arrays(const std::vector<InputInfo>& inputs) {
     std::set<fs::path> stems;
     for (const fs::path& path : paths) stems.insert(path.stem());
     const auto may_pair = [&](const fs::path& a, const fs::path& b) {
-      if (shard_number_of(a).empty() || shard_number_of(b).empty())
-        return a.stem() == b.stem() || !stems.contains(a.stem());
-      return shard_number_of(a) == shard_number_of(b);
+      const std::string of_a = shard_number_of(a);
+      const std::string of_b = shard_number_of(b);
+      if (of_a.empty() || of_b.empty()) return a.stem() == b.stem() || !stems.contains(a.stem());
+      return of_a == of_b;
     };
     const auto [one, other] = std::ranges::mismatch(first, paths, may_pair);
     if (one != first.end()) {

@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "runtime/kernels/array.h"
-#include "runtime/shape/size.h"
 
 namespace koila::onednn {
 

@@ -228,7 +228,8 @@ def _node_named(error: Error, recording: Recording) -> Value | None:
     """The compiler names a node by its operator and slot. A folder's name may look alike."""
     text, values = str(error), list(recording.slots)
     for name, slot in re.findall(r"/([^/\s]+)#(\d+)", text):
-        for value in values[int(slot) : int(slot) + 1]:
+        if int(slot) < len(values):
+            value = values[int(slot)]
             if name == "result" or (value.call and name in value.call.name):
                 return value
     return None

@@ -109,7 +109,7 @@ def _terms(loss: Value) -> Iterator[Term]:
             yield path.term()
             continue
         name = node.call.name.removeprefix("aten::")
-        trained = [each for each in node.inputs if each.flags & TRAINING]
+        trained = _trained_inputs(node)
         if name in ("mul", "div") and trained[1:]:
             trained = [e for e in trained if _has_gradient(e) and not _is_of_weights(e)]
         others = [each for each in node.inputs if each not in trained]
@@ -147,11 +147,15 @@ def _has_gradient(value: Value) -> bool:
         value = stack.pop()
         if value not in seen and (value.type is None or value.type.dtype.is_floating_point):
             seen.add(value)
-            trained = [each for each in value.inputs if each.flags & TRAINING]
+            trained = _trained_inputs(value)
             if not trained:
                 return True
             stack += trained
     return False
+
+
+def _trained_inputs(value: Value) -> list[Value]:
+    return [each for each in value.inputs if each.flags & TRAINING]
 
 
 def _maker(value: Value) -> Value:
@@ -207,7 +211,7 @@ def _is_of_totals(value: Value) -> bool:
             continue
         seen.add(value)
         node = _maker(value)
-        trained = [each for each in node.inputs if each.flags & TRAINING]
+        trained = _trained_inputs(node)
         if node.call and not node.call.op.is_view and any(e.type.numel > 1 for e in trained):
             return True
         stack += trained
